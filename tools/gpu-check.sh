@@ -37,7 +37,7 @@ cases() { timeout 40 "$cases"; }
 
 layer() {
   timeout 80 "$python" -m pytest -q -p no:cacheprovider \
-    tests/cuda/python/test_{layer,first_use,card}.py
+    tests/cuda/python/test_{layer,first_use,card,models}.py
 }
 
 # One case asks for a device that does not exist, so errors of the API are not counted.
