@@ -23,8 +23,9 @@ function(dyt_compile_for owner source namespace name simd)
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
   target_compile_definitions(${target} PRIVATE DYT_TARGET=${namespace} DYT_TARGET_NAME="${name}")
   target_compile_options(${target} PRIVATE ${DYT_FLAGS} -fopenmp-simd ${ARGN})
-  # The loops are unrolled by hand: -O3 only takes longer.
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)
+  # The loops are unrolled by hand: -O3 only takes longer. A debug build gets this too: without
+  # inlining, the linker could keep the AVX copy of a function that all objects share.
+  target_compile_options(${target} PRIVATE $<$<NOT:$<CONFIG:None>>:-O2>)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # GCC 12 warns of the undefined vectors inside its own AVX-512 header.
     target_compile_options(${target} PRIVATE -Wno-maybe-uninitialized -Wno-uninitialized)

@@ -1,4 +1,5 @@
-// Statistics of a DyT's input, for watching a training run. See activity.h.
+// Statistics of a DyT's input, for watching a training run. activity.h states the errors
+// and the thread safety.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,11 @@
-/* Types that every part of the C ABI shares. No function of this ABI throws. */
+/* Types that every part of the C ABI shares. The ABI is C99, and no function of it throws.
+ *
+ * A call that returns no dyt_status cannot fail. No call keeps a pointer that it is given, and
+ * every string that one returns is static, except dyt_last_error's. Any thread may make any call
+ * of this header at any time, except as dyt_pool_destroy says.
+ *
+ * Later releases add calls and constants, and change none but DYT_SQUASH_COUNT. Only a struct with
+ * a struct_size can grow. Take a status that you do not know as a failure. */
 #ifndef DYT_BASE_H
 #define DYT_BASE_H
 
@@ -20,9 +27,9 @@ typedef int32_t dyt_status;
 enum {
   DYT_OK = 0,
   DYT_ERROR_ARGUMENT = 1, /* nothing was written */
-  DYT_ERROR_MEMORY = 2,
-  DYT_ERROR_INTERNAL = 3,
-  DYT_ERROR_DEVICE = 4 /* CUDA refused, or the library was built without it */
+  DYT_ERROR_MEMORY = 2,   /* nothing was written */
+  DYT_ERROR_INTERNAL = 3, /* the executor or the system failed; the outputs are unspecified */
+  DYT_ERROR_DEVICE = 4    /* CUDA refused, or the library was built without it */
 };
 
 typedef int32_t dyt_dtype;
@@ -74,14 +81,18 @@ typedef struct dyt_executor {
 } dyt_executor;
 
 /* A ready executor with threads - 1 workers beside the caller: 1 to 1024 threads, or 0 for one a
- * core. Threads may share it; while it is busy, other calls run on their own thread. */
+ * core. Threads may share it; while it is busy, other calls run on their own thread. It does not
+ * survive a fork. DYT_ERROR_ARGUMENT reports another count or a NULL pool, and DYT_ERROR_MEMORY or
+ * DYT_ERROR_INTERNAL a thread that could not start; *pool is then unchanged. */
 DYT_API dyt_status dyt_pool_create(int32_t threads, dyt_executor** pool);
 /* Takes what dyt_pool_create gave, or NULL. No call may still be using it. */
 DYT_API void dyt_pool_destroy(dyt_executor* pool);
 
-/* Why the calling thread's last failed call failed. Valid until its next failure. */
+/* Why the calling thread's last failed call failed. Valid until that thread's next failure
+ * or its end, and empty before its first. The wording may change with a release. */
 DYT_API const char* dyt_last_error(void);
 
+/* Of the library that is running, as "major.minor.patch". */
 DYT_API const char* dyt_version(void);
 /* Both give NULL for an unknown value. */
 DYT_API const char* dyt_squash_name(dyt_squash squash);

@@ -45,7 +45,7 @@ enum class Squash : dyt_squash { DYT_SQUASHES(DYT_SQUASH_MEMBER) };
 
 using Executor = dyt_executor;
 
-// A ready executor. 0 threads means one a core.
+// A ready executor. 0 threads means one a core. See dyt_pool_create.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads = 0) {

@@ -1,4 +1,5 @@
-// The whole C++20 API: a typed, throwing skin over the C ABI.
+// The whole C++20 API: a typed, throwing skin over the C ABI. torch.hpp is apart, since it needs
+// libtorch. Nothing in dyt::detail is part of the API.
 #pragma once
 
 #include "dyt/activity.hpp"

@@ -3,8 +3,11 @@
  * A curve takes 5 KiB a channel, however much it is shown. Its results do not depend on the
  * executor. Calls that take a const curve may run on many threads at once; dyt_curve_add needs the
  * curve to itself. Throughout, y is the norm's output before its weight and bias, and an error is
- * a mean square as a share of the variance of y. Every call that reads a curve gives
- * DYT_ERROR_ARGUMENT until the curve has seen a token. */
+ * a mean square as a share of the variance of y.
+ *
+ * DYT_ERROR_ARGUMENT reports a missing pointer, an unknown norm or squash, a number outside its
+ * range, and the reading of a curve that has seen no token. These calls allocate, so they can give
+ * DYT_ERROR_MEMORY. DYT_ERROR_INTERNAL reports a failed executor. */
 #ifndef DYT_FIT_H
 #define DYT_FIT_H
 
@@ -19,20 +22,24 @@ enum { DYT_LAYERNORM = 0, DYT_RMSNORM = 1 };
 
 typedef struct dyt_curve dyt_curve;
 
-/* channels is from 1 to 2^20; eps is the norm's own. sigma_limit is 0, or at least 1: the curve
- * then ignores tokens whose sigma is more than that many times the median of their batch. A few
- * such tokens, with massive activations, would otherwise decide the fit for all the others. */
+/* channels is from 1 to 2^20; eps is the norm's own, from 0 to 1e30. sigma_limit is 0, or at least
+ * 1: the curve then ignores tokens whose sigma is more than that many times the median of their
+ * batch. A few such tokens, with massive activations, would otherwise decide the fit for all the
+ * others. After an error *curve is unchanged. */
 DYT_API dyt_status dyt_curve_create(dyt_norm norm, int64_t channels, double eps, double sigma_limit,
                                     dyt_curve** curve);
-/* Takes what dyt_curve_create gave, or NULL. */
+/* Takes what dyt_curve_create gave, or NULL. No call may still be using it. */
 DYT_API void dyt_curve_destroy(dyt_curve* curve);
 
 /* Shows the curve the shape.rows * shape.inner tokens of x.
  *
  * y is the norm of `original`, or of x if that is NULL. To fit a layer inside a model that has
  * already been changed, pass what the unchanged model's norm received for the same tokens.
- * `keep` is NULL or has one byte a token, 0 for padding. A kept token with a NaN, an infinity or
- * a value past 1e30 gives DYT_ERROR_ARGUMENT, and the curve stays as it was. */
+ * `keep` is NULL or has one byte a token, 0 for padding.
+ *
+ * DYT_ERROR_ARGUMENT also reports other channels than the curve's, a shape or a tensor that layer.h
+ * refuses, and a kept token with a NaN, an infinity or a value past 1e30. The curve then stays as
+ * it was. After DYT_ERROR_INTERNAL it may hold part of the batch: destroy it. */
 DYT_API dyt_status dyt_curve_add(dyt_curve* curve, dyt_shape shape, dyt_tensor x,
                                  const dyt_tensor* original, const uint8_t* keep,
                                  const dyt_executor* executor);
@@ -54,7 +61,7 @@ typedef struct dyt_curve_summary {
 
 DYT_API dyt_status dyt_curve_summarize(const dyt_curve* curve, dyt_curve_summary* summary);
 
-/* Each channel's root mean square and largest magnitude of x. NULL skips one. */
+/* The root mean square and the largest magnitude of x, one value a channel. NULL skips one. */
 DYT_API dyt_status dyt_curve_channels(const dyt_curve* curve, double* rms, double* peak);
 
 /* y = gain * squash(alpha * x) + offset, with one gain and one offset for all channels. */

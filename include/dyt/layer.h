@@ -2,7 +2,9 @@
  *
  * These calls allocate nothing, may run on many threads at once, and give the same bits whatever
  * the executor. DYT_ERROR_ARGUMENT reports an unknown dtype or squash, a negative size or stride,
- * a tensor past 2^60 bytes, a missing or misaligned pointer, or an overlap not allowed below. */
+ * a tensor past 2^60 bytes, a missing or misaligned pointer, dtypes that do not mix, a shift
+ * without DYT_ERF, or an overlap not allowed below. DYT_ERROR_INTERNAL reports that the executor
+ * failed. */
 #ifndef DYT_LAYER_H
 #define DYT_LAYER_H
 
@@ -49,7 +51,9 @@ DYT_API dyt_status dyt_add_forward(const dyt_layer* layer, dyt_shape shape, dyt_
 DYT_API size_t dyt_backward_workspace_size(int64_t channels);
 
 /* Every gradient in one pass over x and dy. No output may overlap anything else. The workspace is
- * aligned to 8 bytes, and its contents do not matter. After dyt_add_forward, pass sum as x. */
+ * aligned to 8 bytes, and its contents do not matter. After dyt_add_forward, pass sum as x.
+ * Calls that run at once need a workspace each. DYT_ERROR_ARGUMENT also reports a workspace that is
+ * too small, more than 2^40 channels, and a gradient of a parameter that the layer lacks. */
 DYT_API dyt_status dyt_backward(const dyt_layer* layer, dyt_shape shape, dyt_tensor x,
                                 dyt_tensor dy, dyt_output dx, const dyt_gradients* gradients,
                                 void* workspace, size_t workspace_size,
@@ -59,7 +63,8 @@ DYT_API dyt_status dyt_backward(const dyt_layer* layer, dyt_shape shape, dyt_ten
 DYT_API const char* dyt_backend(void);
 /* The back ends that this machine can run, fastest first, then NULL. */
 DYT_API const char* dyt_backend_at(int32_t index);
-/* Switches the whole process to one of those. Calls under way finish on the old one. */
+/* Switches the whole process to one of those. Calls under way finish on the old one.
+ * DYT_ERROR_ARGUMENT reports any other name. */
 DYT_API dyt_status dyt_set_backend(const char* name);
 
 #ifdef __cplusplus

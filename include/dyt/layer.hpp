@@ -1,11 +1,14 @@
-// y = weight * squash(alpha * x + shift) + bias. The rules are those of layer.h; a broken one
-// throws std::invalid_argument before anything is written.
+// y = weight * squash(alpha * x + shift) + bias. The rules and the thread safety are those of
+// layer.h; a broken rule throws std::invalid_argument before anything is written.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "dyt/base.hpp"

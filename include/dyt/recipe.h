@@ -1,7 +1,11 @@
 /* Starting values for training a model with DyT from scratch. Every call is thread-safe.
  *
  * The structs may grow at their end. Zero one, set struct_size to its sizeof, and fill in what you
- * know: 0 always means "unknown" or "no". */
+ * know: 0 always means "unknown" or "no".
+ *
+ * The only error is DYT_ERROR_ARGUMENT. It reports a missing pointer, a struct_size that is too
+ * small, an unknown recipe or role, a width below 1, a negative depth, and an rms that is negative
+ * or not finite. */
 #ifndef DYT_RECIPE_H
 #define DYT_RECIPE_H
 
@@ -11,8 +15,7 @@
 extern "C" {
 #endif
 
-/* The values of the named recipes are fixed. Those of DYT_RECIPE_AUTO may improve with a release.
- */
+/* The named recipes' values are fixed. Those of DYT_RECIPE_AUTO may improve with a release. */
 typedef int32_t dyt_recipe;
 enum {
   DYT_RECIPE_AUTO = 0,
@@ -61,6 +64,7 @@ typedef struct dyt_start {
   double weight; /* 1 where the weight is fixed */
 } dyt_start;
 
+/* The starting values of one layer. Its bias and shift start at 0. */
 DYT_API dyt_status dyt_recipe_start(dyt_recipe recipe, const dyt_stream* stream,
                                     const dyt_site* site, dyt_start* start);
 

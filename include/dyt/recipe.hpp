@@ -1,5 +1,5 @@
-// Starting values for training from scratch. See recipe.h; a bad argument throws
-// std::invalid_argument.
+// Starting values for training from scratch. Every call is thread-safe, and throws
+// std::invalid_argument for the errors that recipe.h lists.
 #pragma once
 
 #include <cstdint>
