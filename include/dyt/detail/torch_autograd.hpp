@@ -1,0 +1,90 @@
+// Part of torch.hpp: chooses between the kernels and the formula, and ties the kernels into
+// autograd.
+#pragma once
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "dyt/detail/torch_formula.hpp"
+#include "dyt/detail/torch_kernels.hpp"
+
+namespace dyt::detail::libtorch {
+
+template <class Change>
+Operands each(const Operands& in, Change change) {
+  const auto one = [&](const at::Tensor& tensor) {
+    return tensor.defined() ? at::Tensor(change(tensor)) : tensor;
+  };
+  return {one(in.x), one(in.alpha), one(in.weight), one(in.bias), one(in.shift)};
+}
+
+inline Operands contiguous(const Operands& in) {
+  return each(in, [](const at::Tensor& tensor) { return tensor.contiguous(); });
+}
+
+// Gradients that can be differentiated again.
+inline Operands formula_backward(const Operands& saved, const Form& form, const at::Tensor& dy) {
+  const bool differentiable = at::GradMode::is_enabled();
+  const at::AutoGradMode recording(true);
+  torch::autograd::variable_list present;
+  // An alias for each, so that a tensor that stands in two places is not counted twice.
+  const Operands in = each(saved, [&](const at::Tensor& tensor) {
+    return present.emplace_back(tensor.requires_grad() ? tensor.view_as(tensor)
+                                                       : tensor.detach().requires_grad_());
+  });
+  const torch::autograd::variable_list found =
+      torch::autograd::grad({formula(in, form)}, present, {dy}, std::nullopt, differentiable);
+  auto next = found.begin();
+  return each(in, [&](const at::Tensor&) { return *next++; });
+}
+
+struct DyTFunction : torch::autograd::Function<DyTFunction> {
+  // Autograd takes an undefined tensor only inside an optional.
+  using Optional = std::optional<at::Tensor>;
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
+                            const at::Tensor& alpha, const Optional& weight, const Optional& bias,
+                            const Optional& shift, const Form& form) {
+    const Operands in{x, alpha, *weight, *bias, *shift};
+    context->save_for_backward({in.x, in.alpha, in.weight, in.bias, in.shift});
+    context->saved_data["axes"] = form.axes;
+    context->saved_data["channels_first"] = form.channels_first;
+    context->saved_data["squash"] = static_cast<std::int64_t>(form.squash);
+    return Kernels(in, form).forward();
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& incoming) {
+    const torch::autograd::variable_list saved = context->get_saved_variables();
+    const Operands in{saved[0], saved[1], saved[2], saved[3], saved[4]};
+    const Form form{context->saved_data["axes"].toInt(),
+                    context->saved_data["channels_first"].toBool(),
+                    static_cast<Squash>(context->saved_data["squash"].toInt())};
+    const at::Tensor& dy = incoming[0];
+    // Grad mode is on here only for a double backward. A hook may have changed what was saved.
+    const Operands out = !at::GradMode::is_enabled() && is_plain(dy) && has_kernel(in)
+                             ? Kernels(contiguous(in), form).backward(dy.contiguous())
+                             : formula_backward(in, form, dy);
+    return {out.x, out.alpha, out.weight, out.bias, out.shift, at::Tensor()};
+  }
+};
+
+// The result is contiguous, except that an image in channels_last memory format stays in it.
+inline at::Tensor apply(const Operands& given, const Form& form) {
+  if (form.channels_first && form.axes == 1 && !given.x.is_contiguous()) {
+    Operands moved = given;
+    moved.x = given.x.movedim(1, -1);
+    if (moved.x.is_contiguous()) return apply(moved, {1, false, form.squash}).movedim(-1, 1);
+  }
+  if (!has_kernel(given)) return formula(given, form).contiguous();
+  const Operands in = contiguous(given);
+  if (!at::GradMode::is_enabled()) return Kernels(in, form).forward();
+  using Optional = DyTFunction::Optional;
+  return DyTFunction::apply(in.x, in.alpha, Optional(in.weight), Optional(in.bias),
+                            Optional(in.shift), form);
+}
+
+}  // namespace dyt::detail::libtorch

@@ -1,0 +1,117 @@
+// Part of torch.hpp: the layer's operands, their checks, and the layer as plain torch operations.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "dyt/base.hpp"
+
+namespace dyt::detail::libtorch {
+
+// An absent parameter is undefined.
+struct Operands {
+  at::Tensor x;
+  at::Tensor alpha;
+  at::Tensor weight;
+  at::Tensor bias;
+  at::Tensor shift;
+};
+
+struct Form {
+  std::int64_t axes;  // how many weight and bias cover
+  bool channels_first;
+  Squash squash;
+
+  [[nodiscard]] std::int64_t first_axis(const at::Tensor& x) const {
+    return channels_first ? 1 : x.dim() - axes;
+  }
+};
+
+inline std::optional<dyt_dtype> dtype_for(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return DYT_FLOAT32;
+    case at::kBFloat16:
+      return DYT_BFLOAT16;
+    case at::kHalf:
+      return DYT_FLOAT16;
+    case at::kDouble:
+      return DYT_FLOAT64;
+    default:
+      return std::nullopt;
+  }
+}
+
+inline void check_parameter(const char* name, const at::Tensor& value, const at::Tensor& x,
+                            at::IntArrayRef shape) {
+  if (!value.defined()) return;
+  TORCH_CHECK_VALUE(value.sizes() == shape, name, " must have the shape ", shape, ", but has ",
+                    value.sizes());
+  TORCH_CHECK_VALUE(value.device() == x.device(), "x is on the device ", x.device(), ", but ", name,
+                    " is on ", value.device(), "; move one with to()");
+  const auto widens = [](const at::Tensor& a, const at::Tensor& b) {
+    return (a.dtype() == at::kBFloat16 || a.dtype() == at::kHalf) && b.dtype() == at::kFloat;
+  };
+  TORCH_CHECK_TYPE(value.dtype() == x.dtype() || widens(x, value) || widens(value, x),
+                   "x has the dtype ", x.scalar_type(), ", but ", name, " has ",
+                   value.scalar_type(),
+                   "; cast one with to() (only float32 and a 16-bit type mix)");
+}
+
+inline void check_operands(const Operands& in, const Form& form, at::IntArrayRef shape) {
+  const at::Tensor& x = in.x;
+  TORCH_CHECK_VALUE(x.defined() && in.alpha.defined(), x.defined() ? "alpha" : "x",
+                    " is an undefined tensor");
+  TORCH_CHECK_TYPE(dtype_for(x).has_value(),
+                   "x must be float32, bfloat16, float16 or float64, but is ", x.scalar_type());
+  TORCH_CHECK_TYPE(x.layout() == at::kStrided && !x.is_nested(),
+                   "x must be dense, and neither sparse nor nested");
+  const std::int64_t first = form.first_axis(x);
+  TORCH_CHECK_VALUE(
+      first >= 0 && first + form.axes <= x.dim() && x.sizes().slice(first, form.axes) == shape,
+      "x must have the axes ", shape, form.channels_first ? " after its first" : " at its end",
+      ", but has the shape ", x.sizes());
+  check_parameter("alpha", in.alpha, x, {1});
+  check_parameter("weight", in.weight, x, shape);
+  check_parameter("bias", in.bias, x, shape);
+  check_parameter("shift", in.shift, x, {1});
+}
+
+inline at::Tensor squashed(const at::Tensor& u, Squash squash) {
+  switch (squash) {
+    case Squash::tanh:
+      return u.tanh();
+    case Squash::erf:
+      return u.erf();
+    case Squash::hardtanh:
+      return at::hardtanh(u);
+    case Squash::sigmoid:
+      return u.sigmoid();
+    case Squash::isru: {
+      constexpr double kFar = 0x1p30;  // exactly 1 from here on; a larger square could overflow
+      const at::Tensor near = u.clamp(-kFar, kFar);
+      return near / (1 + near * near).sqrt();
+    }
+  }
+  TORCH_CHECK_VALUE(false, "squash has the unknown value ", static_cast<dyt_squash>(squash));
+}
+
+// Like the kernels, this computes in float32 or wider, and rounds once to the dtype of x.
+inline at::Tensor formula(const Operands& in, const Form& form) {
+  const at::ScalarType real = at::promote_types(in.x.scalar_type(), at::kFloat);
+  const auto per_channel = [&](const at::Tensor& values) {
+    at::DimVector shape(values.sizes());
+    shape.resize(in.x.dim() - form.first_axis(in.x), 1);
+    return values.to(real).reshape(shape);
+  };
+  at::Tensor u = in.x.to(real) * in.alpha.to(real);
+  if (in.shift.defined()) u = u + in.shift.to(real);
+  at::Tensor y = squashed(u, form.squash);
+  if (in.weight.defined()) y = y * per_channel(in.weight);
+  if (in.bias.defined()) y = y + per_channel(in.bias);
+  return y.to(in.x.scalar_type());
+}
+
+}  // namespace dyt::detail::libtorch
