@@ -6,6 +6,8 @@ from dyt._core.layer import backend
 from dyt.hub import from_pretrained
 from dyt.layer import DyT
 from dyt.surgery.conversion import convert
+from dyt.surgery.fold_planning import plan_fold
+from dyt.surgery.folding import fold
 from dyt.surgery.planning import init_alpha, plan
 from dyt.trained.calibration import calibrate
 from dyt.trained.distillation import distill
@@ -24,10 +26,12 @@ __all__ = [
     "convert",
     "distill",
     "exempt_from_decay",
+    "fold",
     "from_pretrained",
     "functional",
     "init_alpha",
     "param_groups",
     "plan",
+    "plan_fold",
     "probe",
 ]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from dyt.surgery import record
+from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.restoration import restore, validate
 
 _DOWNLOAD_OPTIONS = (
@@ -190,7 +191,8 @@ def _load_transformers(
     missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     unexpected = report["unexpected_keys"]
     if model_class is not None:  # Another head is new by design, but the DyT layers are not.
-        prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in added)
+        ours = (name for name, m in model.named_modules() if m in added or has_added_bias(m))
+        prefixes = tuple(f"{name}." for name in ours)
         missing, unexpected = [key for key in missing if key.startswith(prefixes)], []
     _require_all_weights(path, missing, unexpected)
     _narrow(added, always=dtype != "auto")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.surgery.dry_run import Executor, tensors_in
+from dyt.surgery.modes import undisturbed, unfused
 
 _OPERATIONS = {
     "linear": "addmm linear _grouped_mm grouped_mm_fallback _int_mm _scaled_mm addmv mv",
@@ -88,33 +89,15 @@ def trace(
             leave = module.register_forward_hook(recorder.leave, with_kwargs=True, prepend=True)
             stack.callback(enter.remove)
             stack.callback(leave.remove)
-        mha = torch.backends.mha  # Its fused path would hide the layers inside.
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 stack.callback(module.register_forward_hook(recorder.name_table).remove)
-        with undisturbed(model), recorder:
+        with unfused(), undisturbed(model), recorder:
             (model if stand_in is None else stand_in)(**inputs)
     return recorder.flow
 
 
-@contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients; afterwards the modes and the random state are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    gpus = {p.device.index for p in model.parameters() if p.is_cuda}
-    try:
-        for module, _ in modes:
-            module.training = False
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def _storage(tensor: Tensor) -> object:
+def storage_of(tensor: Tensor) -> object:
     try:
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError):  # sparse tensors and some subclasses have none
@@ -149,8 +132,8 @@ class _Recorder(TorchDispatchMode):
         # None marks a constant: a parameter, a buffer, or something made from them alone.
         self._nodes: weakref.WeakKeyDictionary[object, Node | None] = weakref.WeakKeyDictionary()
         for tensor in (*model.parameters(), *model.buffers()):
-            self._nodes[_storage(tensor)] = None
-        self._given_indices = weakref.WeakSet(map(_storage, _indices(inputs)))
+            self._nodes[storage_of(tensor)] = None
+        self._given_indices = weakref.WeakSet(map(storage_of, _indices(inputs)))
         self._norm_of = {id(p): module for module in watched for p in module.parameters()}
 
     def _add(self, kind: str, inputs: list[Node]) -> Node:
@@ -162,7 +145,7 @@ class _Recorder(TorchDispatchMode):
 
     def _node(self, tensor: Tensor, *, is_signal: bool = False) -> Node | None:
         """`is_signal` turns a constant into an input: learned queries start a stream too."""
-        key = _storage(tensor)
+        key = storage_of(tensor)
         if key not in self._nodes or (is_signal and self._nodes[key] is None):
             self._nodes[key] = self._add("input", [])
         return self._nodes[key]
@@ -183,14 +166,14 @@ class _Recorder(TorchDispatchMode):
         node = self._add("norm", [self._entered])
         node.module = module
         for tensor in outputs:
-            self._nodes[_storage(tensor)] = node
+            self._nodes[storage_of(tensor)] = node
         x = inputs[0]
         changes_dtype = outputs[0].dtype.itemsize < x.dtype.itemsize
         call = Call(tuple(x.shape), changes_dtype, tuple(kwargs), len(args) + len(kwargs))
         self.flow.calls.setdefault(module, []).append(call)
 
     def name_table(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        node = self._nodes.get(_storage(output)) if isinstance(output, Tensor) else None
+        node = self._nodes.get(storage_of(output)) if isinstance(output, Tensor) else None
         if node is not None and node.kind == "embedding":
             node.module = module
 
@@ -200,8 +183,8 @@ class _Recorder(TorchDispatchMode):
         name = func.__name__.partition(".")[0].removesuffix("_")
         result = self._execute(func, name, args, kwargs or {})
         if self._depth == 0:
-            if any(_storage(t) in self._given_indices for t in _indices(args)):
-                self._given_indices.update(map(_storage, _indices(result)))
+            if any(storage_of(t) in self._given_indices for t in _indices(args)):
+                self._given_indices.update(map(storage_of, _indices(result)))
             self._record(name, args, _real_tensors((args, kwargs)), _real_tensors(result))
         return result
 
@@ -215,7 +198,7 @@ class _Recorder(TorchDispatchMode):
             self.flow.read_from_outside.update(owners)
             node = self._step(kind, name, args, inputs) if outputs else None
         for tensor in outputs:
-            self._nodes[_storage(tensor)] = node
+            self._nodes[storage_of(tensor)] = node
 
     def _step(
         self, kind: str, name: str, args: tuple[Any, ...], inputs: list[Tensor]
@@ -223,7 +206,7 @@ class _Recorder(TorchDispatchMode):
         signals = [node for node in map(self._node, inputs) if node is not None]
         if kind == "embedding":
             node = self._add(kind, [])
-            node.looks_up_tokens = args[1].ndim > 1 and _storage(args[1]) in self._given_indices
+            node.looks_up_tokens = args[1].ndim > 1 and storage_of(args[1]) in self._given_indices
             return node
         if not signals and name in ("addmm", "mm", "linear"):
             self._node(args[1 if name == "addmm" else 0], is_signal=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dyt._core.activity import Activity
 from dyt.surgery.dry_run import tensors_in
-from dyt.surgery.flow import undisturbed
+from dyt.surgery.modes import undisturbed
 
 _LARGEST_SAMPLE = 1 << 20
 

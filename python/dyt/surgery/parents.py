@@ -16,13 +16,32 @@ _HARMLESS = {"dtype", "device", "shape", "requires_grad", "eps", "normalized_sha
 
 def attribute_read_by(parent: nn.Module, child_name: str) -> str | None:
     """The name of an attribute of the child that the parent's forward pass reads, if any."""
-    return _attribute_reads(type(parent)).get(child_name)  # type: ignore[arg-type]
+    for child, *rest in _chains(type(parent)):  # type: ignore[arg-type]
+        if child == child_name and _is_a_value(rest) and not hasattr(nn.Module, rest[0]):
+            return rest[0]
+    return None
+
+
+def weight_reader(model: nn.Module, name: str, *, values_only: bool) -> str | None:
+    """The name of a module around `name` whose forward pass mentions its weight or bias."""
+    path = name.split(".") if name else []
+    for depth in range(len(path)):
+        outer, inner = ".".join(path[:depth]), path[depth:]
+        for chain in _chains(type(model.get_submodule(outer))):  # type: ignore[arg-type]
+            rest = chain[len(inner) :] if chain[: len(inner)] == inner else []
+            if rest[:1] in (["weight"], ["bias"]) and (_is_a_value(rest) or not values_only):
+                return outer or "the model"
+    return None
+
+
+def _is_a_value(attributes: list[str]) -> bool:
+    return bool(attributes) and _HARMLESS.isdisjoint(attributes)
 
 
 @functools.cache
-def _attribute_reads(parent_class: type[nn.Module]) -> dict[str, str]:
-    """Maps `child` to `attribute` for each `self.child.attribute` that `forward` can reach."""
-    reads: dict[str, str] = {}
+def _chains(parent_class: type[nn.Module]) -> list[list[str]]:
+    """The names in each `self.child.attribute` that `forward` can reach."""
+    chains: list[list[str]] = []
     pending, seen = ["forward"], {"forward"}
     while pending:
         method = inspect.getattr_static(parent_class, pending.pop(), None)
@@ -31,13 +50,12 @@ def _attribute_reads(parent_class: type[nn.Module]) -> dict[str, str]:
         function = inspect.unwrap(method)
         if function.__module__.startswith("torch.nn."):  # Its fused paths get turned off.
             continue
-        for child, *rest in _chains_from_self(function):
-            if child not in seen:
-                seen.add(child)
-                pending.append(child)
-            if rest and _HARMLESS.isdisjoint(rest) and not hasattr(nn.Module, rest[0]):
-                reads.setdefault(child, rest[0])
-    return reads
+        for chain in _chains_from_self(function):
+            chains.append(chain)
+            if chain[0] not in seen:
+                seen.add(chain[0])
+                pending.append(chain[0])
+    return chains
 
 
 def _chains_from_self(function: object) -> list[list[str]]:

@@ -11,11 +11,12 @@ from typing import Any
 from torch import nn
 
 from dyt.layer import DyT
+from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.embedding_scale import ATTRIBUTE
 from dyt.surgery.made_up_inputs import comes_from
 
 KEY = "dyt"
-VERSION = 1
+VERSION = 2  # the newest; a record with no added biases is written as version 1
 # Each library stops at a value that it does not know under these keys, and prints it.
 TRANSFORMERS_GUARD = "transformers_weights"
 DIFFUSERS_GUARD = "quantization_config"
@@ -30,22 +31,25 @@ _ENCLOSING = weakref.WeakKeyDictionary()
 def describe(model: nn.Module) -> dict[str, Any] | None:
     """The record of the DyT layers and embedding scales in `model`, or None if it has none."""
     layers: dict[nn.Module, dict[str, Any]] = {}
-    scales, parts = {}, {}
+    scales, parts, biases = {}, {}, []
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, DyT):
             layers.setdefault(module, _describe_layer(module))["names"].append(name)
         elif ATTRIBUTE in module._modules:
             scales[name] = getattr(module, ATTRIBUTE).init_scale
+        elif has_added_bias(module):
+            biases.append(name)
         elif _is_transformers_model(module):
             parts[name] = type(module).__name__.removeprefix("FSDP")
-    if not layers and not scales:
+    if not (layers or scales or biases):
         return None
-    return {
-        "version": VERSION,
+    record = {
+        "version": 1,
         "layers": list(layers.values()),
         "embedding_scales": scales,
         "parts": parts,
     }
+    return record | {"version": 2, "added_biases": biases} if biases else record
 
 
 def _describe_layer(layer: DyT) -> dict[str, Any]:

@@ -114,7 +114,7 @@ def _turn_off_fused_paths(model: nn.Module) -> None:
                 module.use_nested_tensor = False
 
 
-def refuse_if_distributed(model: nn.Module) -> None:
+def refuse_if_distributed(model: nn.Module, verb: str = "convert") -> None:
     for name, module in model.named_modules():
         is_sharded = getattr(module, "_is_fsdp_managed_module", False) or any(
             hasattr(p, "device_mesh") for p in module.parameters(recurse=False)
@@ -122,5 +122,5 @@ def refuse_if_distributed(model: nn.Module) -> None:
         if is_sharded or isinstance(module, nn.parallel.DistributedDataParallel):
             raise ValueError(
                 f"{name or 'the model'} is already distributed (DDP, FSDP or DTensor), so new "
-                "layers would drift apart between ranks; convert first, then distribute"
+                f"layers would drift apart between ranks; {verb} first, then distribute"
             )

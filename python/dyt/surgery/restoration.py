@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dyt.layer import DyT
+from dyt.surgery.added_bias import add_bias, takes_bias
 from dyt.surgery.embedding_scale import ATTRIBUTE, add_scale
 from dyt.surgery.record import VERSION
 from dyt.surgery.replacement import swap
@@ -52,6 +53,9 @@ def validate(record: Any, source: str) -> None:
     for name, scale in record["embedding_scales"].items():
         is_number = isinstance(scale, (int, float)) and math.isfinite(scale)
         require(is_number, f"the scale of {name} is {scale!r}")
+    biases = record.get("added_biases", [] if version == 1 else None)
+    are_names = isinstance(biases, list) and all(isinstance(name, str) for name in biases)
+    require(are_names, f"added_biases is {biases!r}")
 
 
 def restore(model: nn.Module, record: dict[str, Any]) -> list[nn.Module]:
@@ -81,6 +85,12 @@ def restore(model: nn.Module, record: dict[str, Any]) -> list[nn.Module]:
     for recorded, init_scale in record["embedding_scales"].items():
         if (name := locate(recorded)) and not hasattr(part.get_submodule(name), ATTRIBUTE):
             added.append(add_scale(part.get_submodule(name), init_scale))
+    for name in filter(None, map(locate, record.get("added_biases", []))):
+        if not takes_bias(linear := part.get_submodule(name)):
+            raise ValueError(
+                f"the DyT record adds a bias to {name}, but that is a {type(linear).__name__}"
+            )
+        add_bias(linear)
     return added
 
 

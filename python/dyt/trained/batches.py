@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dyt.surgery.modes import keeping_modes
+
 Batch = Mapping[str, Any]
 
 # Each key, and whether a true value in it marks a real token.
@@ -64,14 +66,10 @@ def run(model: nn.Module, batch: Batch) -> Any:
 @contextlib.contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     """Eval mode, with each module's own mode put back afterwards."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    try:
+    with keeping_modes(*models):
         for model in models:
             model.eval()
         yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 class _Unfused(TorchFunctionMode):

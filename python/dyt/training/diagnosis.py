@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from dyt.layer import DyT
 from dyt.ops.checks import HALF_DTYPES
 from dyt.surgery.cautions import name_some
-from dyt.surgery.flow import trace, undisturbed
+from dyt.surgery.flow import trace
+from dyt.surgery.modes import undisturbed
 from dyt.surgery.roles import Structure
 from dyt.surgery.survey import check_arguments
 from dyt.surgery.tracing import explaining_failure

@@ -76,7 +76,11 @@ def test_a_config_saved_again_by_a_windows_editor_still_loads(folder, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2, newer than .* upgrade dyt"),
+        ({"version": 3}, "version 3, newer than .* upgrade dyt"),
+        ({"version": 2}, "damaged: added_biases"),
+        ({"version": 2, "added_biases": [1]}, "damaged: added_biases"),
+        ({"version": 2, "added_biases": ["model.layers"]}, "adds a bias to model.layers"),
+        ({"version": 2, "added_biases": ["lm_head"]}, "inconsistent.*lm_head.bias"),
         ({"version": "1"}, "damaged: its version"),
         ({"layers": None}, "damaged: layers"),
         ({"layers": [FINAL_NORM | {"shape": [-1]}]}, "damaged: a shape"),

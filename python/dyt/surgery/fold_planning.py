@@ -1,0 +1,187 @@
+"""Decides which DyTs can be folded, and says why the others cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dyt.layer import DyT
+from dyt.surgery.added_bias import takes_bias
+from dyt.surgery.parents import weight_reader
+from dyt.surgery.readers import Product, Readings
+from dyt.surgery.regions import Region, is_ordinary, whole
+from dyt.surgery.replacement import refuse_if_distributed
+from dyt.surgery.survey import NOT_RUN, check_arguments
+from dyt.surgery.witnesses import observe
+
+NOTHING_TO_MOVE = "it has no weight or bias"
+
+
+@dataclass(frozen=True)
+class FoldRow:
+    """One DyT: either the weights that take its own, or the reason why it is left alone."""
+
+    name: str
+    into: tuple[str, ...]
+    reason: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class FoldPlan:
+    """Iterates over its rows, and prints as a table."""
+
+    rows: tuple[FoldRow, ...]
+
+    def __iter__(self) -> Iterator[FoldRow]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        width = max(len(row.name) for row in self.rows)
+        lines = [
+            f"{row.name:{width}}  "
+            + (f"left alone: {row.reason}" if row.reason else f"into {', '.join(row.into)}")
+            for row in self.rows
+        ]
+        count = sum(row.reason is None for row in self.rows)
+        return "\n".join([*lines, f"\n{count} of {len(self.rows)} DyT layers fold."])
+
+
+def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> FoldPlan:
+    """What `fold` would do with the same arguments. Changes nothing, and prints as a table."""
+    check_foldable(model, example_inputs)
+    return decide(model, observe(model, example_inputs)[0])
+
+
+def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -> None:
+    check_arguments(model, example_inputs)
+    refuse_if_distributed(model, "fold")
+    if not any(isinstance(module, DyT) for module in model.modules()):
+        raise ValueError(
+            f"{type(model).__name__} has no DyT to fold; use dyt.convert or dyt.calibrate first"
+        )
+    if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
+        raise ValueError(
+            f"{name} is on the meta device or offloaded, and folding needs its values; load the "
+            "model's weights first"
+        )
+
+
+def decide(model: nn.Module, readings: Readings) -> FoldPlan:
+    judge = _Judge(model, readings)
+    rows = []
+    for name, layer in model.named_modules():
+        if isinstance(layer, DyT):
+            reason = next(judge.obstacles(layer), None)
+            weights = () if reason else (p.weights[0].name for p in readings.products[layer])
+            rows.append(FoldRow(name, tuple(dict.fromkeys(weights)), reason))
+    return FoldPlan(tuple(rows))
+
+
+class _Judge:
+    """Each generator of obstacles counts on the earlier ones' absence, so take only the first."""
+
+    def __init__(self, model: nn.Module, readings: Readings) -> None:
+        self._model, self._readings = model, readings
+        self._paths: dict[nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._paths.setdefault(module, []).append(name)
+        self._fused = {
+            layer
+            for module in self._paths
+            if getattr(module, "activation_relu_or_gelu", False)
+            for layer in module.children()
+        }
+
+    def obstacles(self, layer: DyT) -> Iterator[str]:
+        readings = self._readings
+        if layer.weight is None and layer.bias is None and layer.gain is None:
+            yield NOTHING_TO_MOVE
+        own = [layer._parameters.get(name, 0) for name in ("weight", "bias")]
+        if type(layer).forward is not DyT.forward:
+            yield "it has a forward of its own"
+        if not all(p is None or (isinstance(p, nn.Parameter) and is_ordinary(p)) for p in own):
+            yield "its weight or bias is parametrised, pruned or quantised"
+        if _is_hooked(layer):
+            yield "it has a hook, which may read its output"
+        if layer in self._fused:
+            yield "the fused path of its TransformerEncoderLayer reads its weight"
+        if layer in readings.obstacles:
+            yield readings.obstacles[layer]
+        if layer not in readings.holders:
+            yield NOT_RUN
+        if reader := self._weight_reader(layer, values_only=False):
+            yield f"{reader} reads its weight or bias"
+        if layer not in readings.products:
+            yield "nothing reads its output on the example"
+        for product in readings.products[layer]:
+            yield from self._product_obstacles(product)
+        for holder in sorted(readings.holders[layer], key=self._paths.__getitem__):
+            for name, parameter in holder.named_parameters(self._paths[holder][0]):
+                if id(parameter) not in readings.operands:
+                    yield f"{name} took no part in the example, and may read it on other inputs"
+
+    def _weight_reader(self, module: nn.Module, *, values_only: bool) -> str | None:
+        found = (
+            weight_reader(self._model, n, values_only=values_only) for n in self._paths[module]
+        )
+        return next(filter(None, found), None)
+
+    def _product_obstacles(self, product: Product) -> Iterator[str]:
+        caller = self._paths[product.caller][0] or "the model"
+        yield from self._parameter_obstacles(product, product.weights, f"the weight in {caller}")
+        weight = product.weights[0]
+        if product.layer.bias is not None and product.biases is not None:
+            yield from self._parameter_obstacles(product, product.biases, f"the bias in {caller}")
+            if product.biases[0].shape != weight.shape[:1]:
+                yield f"{product.biases[0].name} is not one value for each output"
+        elif product.layer.bias is not None:
+            linear = owner(self._model, weight.name)
+            if not (linear is product.caller and takes_bias(linear) and linear.bias is None):
+                yield f"the product with {weight.name} has no bias, and cannot be given one"
+
+    def _parameter_obstacles(
+        self, product: Product, regions: tuple[Region, ...], description: str
+    ) -> Iterator[str]:
+        if not regions:
+            yield f"{description} is computed or quantised, and not a plain parameter"
+        if len(regions) > 1:
+            yield f"{regions[0].name} is tied to {regions[1].name}"
+        region, name = regions[0], regions[0].name
+        module, parameter = owner(self._model, name), self._model.get_parameter(name)
+        if any(part == "base_layer" or part.startswith("lora_") for part in name.split(".")):
+            yield f"{name} belongs to an adapter; merge that first"
+        if _is_hooked(module) or isinstance(module, torch.jit.ScriptModule):
+            yield f"the module of {name} has a hook, or is scripted"
+        is_inside = region.start >= 0 and region.stop <= parameter.numel()
+        if not (is_inside and region.is_dense and whole(name, parameter).is_dense):
+            yield f"{name} is read with gaps or repeats"
+        uses = self._readings.uses[name]
+        if any(region.overlaps(other) and user != product for other, user in uses):
+            yield f"{name} also serves another input"
+        if not _covers([other for other, _ in uses], parameter.numel()):
+            yield f"a part of {name} took no part in the example"
+        if product.caller is module and (reader := self._weight_reader(module, values_only=True)):
+            yield f"{reader} may also read {name}"
+
+
+def owner(model: nn.Module, parameter_name: str) -> nn.Module:
+    return model.get_submodule(parameter_name.rpartition(".")[0])
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
+def _covers(regions: list[Region], size: int) -> bool:
+    reached = 0
+    for region in sorted(regions, key=lambda region: region.start):
+        if region.start <= reached:
+            reached = max(reached, region.stop)
+    return reached >= size

@@ -1,0 +1,34 @@
+"""Recognises the operators that apply one linear map, with a bias, at every position."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    weight: Tensor  # outputs x inputs, then a convolution's kernel
+    bias: Tensor | None
+    axis: int  # of x, over which the map sums
+
+
+def operands_of(op: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Operands | None:
+    if name not in ("linear", "addmm", "mm", "matmul", *_CONVOLUTIONS):
+        return None
+    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+    if name in _CONVOLUTIONS:
+        # The zeros of a padding lack the DyT's bias.
+        padding = given.get("padding", "valid")
+        if given.get("groups", 1) != 1 or (padding != "valid" and any(padding)):
+            return None
+        return Operands(args[0], args[1], given.get("bias"), 1 - args[1].dim())
+    if name == "addmm":
+        is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1
+        return Operands(args[1], args[2].T, args[0], -1) if is_plain else None
+    if args[1].dim() != 2:
+        return None
+    return Operands(args[0], args[1] if name == "linear" else args[1].T, given.get("bias"), -1)

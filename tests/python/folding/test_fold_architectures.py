@@ -1,0 +1,135 @@
+"""Folding over the zoo, and the checkpoints of folded models."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from model_zoo import EMBED, OUT, POST, A, F, first_tensor, noise, tiny_llama, tokens
+from model_zoo_signal import SIGNAL_MODELS
+from model_zoo_text import TEXT_MODELS
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import dyt
+
+ZOO = TEXT_MODELS | SIGNAL_MODELS
+# A branch of these opens with something else than linear layers with a place for a bias.
+PARTLY = {
+    *("mixtral", "qwen2-moe", "deepseek-v3", "qwen3-next"),  # experts
+    *("swin", "timm-swin"),  # padding
+    *("dit", "pixart", "flux"),  # modulation
+    *("rwkv", "falcon", "timm-convnextv2"),
+}
+# Here the norm before the first block, or after the last, is read by linear layers alone.
+NO_RESIDUAL = {"albert", "fnet", "wav2vec2", "wav2vec2-pre-norm"}
+pytestmark = pytest.mark.filterwarnings("ignore:no DyT could be folded")
+
+
+def layers_of(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, dyt.DyT)}
+
+
+def as_if_calibrated(model, example=None):
+    """Every DyT that has a weight gets a bias too, as it does from dyt.calibrate."""
+    for layer in layers_of(dyt.convert(model, example)).values():
+        nn.init.ones_(layer.alpha)
+        if layer.weight is not None:
+            nn.init.uniform_(layer.weight, 0.5, 2)
+            layer.bias = nn.Parameter(torch.randn_like(layer.weight))
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ZOO)
+@torch.no_grad()
+def test_branches_fold_residuals_stay_and_the_output_survives_saving(name, tmp_path):
+    specimen = ZOO[name]
+    model = as_if_calibrated(specimen.build(), specimen.example)
+    before = first_tensor(model(**specimen.inputs))
+    dyt.fold(model, specimen.example)
+    after = first_tensor(model(**specimen.inputs))
+    assert (after - before).norm() <= 1e-5 * before.norm()
+
+    folded = {n for n, layer in layers_of(model).items() if list(layer.state_dict()) == ["alpha"]}
+    roles = {n: specimen.role_of(n) for n in layers_of(model)}
+    if name not in PARTLY:
+        assert {n for n, role in roles.items() if role in (A, F)} <= folded
+    if name not in NO_RESIDUAL:
+        assert not {n for n in folded if roles[n] in (POST, OUT, EMBED)}
+    if folded and hasattr(model, "save_pretrained"):
+        model.save_pretrained(tmp_path)
+        restored = dyt.from_pretrained(tmp_path)
+        torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_calls_that_the_example_does_not_make_give_the_same_too():
+    text = as_if_calibrated(tiny_llama())
+    image = as_if_calibrated(ZOO["timm-convnext"].build())
+
+    def outputs():
+        return [
+            text(tokens(), output_hidden_states=True).hidden_states,
+            text.generate(tokens(), max_new_tokens=3, do_sample=False),
+            image.forward_head(image.forward_features(noise(1, 3, 64, 64)), pre_logits=True),
+        ]
+
+    before = outputs()
+    assert dyt.fold(text).model.layers[0].input_layernorm.weight is None
+    assert dyt.fold(image).stages[1].downsample[0].weight is None
+    torch.testing.assert_close(outputs(), before, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_example_with_a_cache_is_not_used_up():
+    model = as_if_calibrated(tiny_llama())
+    with torch.no_grad():
+        cache = model(tokens()).past_key_values
+    dyt.fold(model, {"input_ids": tokens(1), "past_key_values": cache})
+    assert model.model.layers[0].input_layernorm.weight is None
+    assert cache.get_seq_length() == 6
+
+
+@pytest.fixture
+def folded(tmp_path):
+    model = dyt.fold(as_if_calibrated(tiny_llama(num_hidden_layers=1)).bfloat16())
+    model.save_pretrained(tmp_path)
+    return model
+
+
+def record_in(folder):
+    return json.loads((folder / "config.json").read_text())["dyt"]
+
+
+def test_only_added_biases_need_version_2_and_they_last_through_a_second_save(folded, tmp_path):
+    readers = ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"]
+    assert record_in(tmp_path)["version"] == 2
+    assert record_in(tmp_path)["added_biases"] == [f"model.layers.0.{n}_proj" for n in readers]
+    dyt.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    restored = dyt.from_pretrained(tmp_path / "again")
+    torch.testing.assert_close(restored.state_dict(), folded.state_dict(), rtol=0, atol=0)
+
+    dyt.fold(dyt.convert(tiny_llama())).save_pretrained(tmp_path / "no-bias")
+    assert record_in(tmp_path / "no-bias")["version"] == 1
+
+
+def test_the_base_of_a_folded_model_loads_alone(folded, tmp_path):
+    base = dyt.from_pretrained(tmp_path, model_class=transformers.LlamaModel)
+    torch.testing.assert_close(base.state_dict(), folded.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_class", [None, transformers.LlamaModel])
+def test_a_missing_bias_is_noticed(folded, tmp_path, model_class):
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.layers.0.mlp.up_proj.bias"]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=r"inconsistent.*up_proj\.bias"):
+        dyt.from_pretrained(tmp_path, model_class=model_class)
+
+
+def test_a_state_dict_loads_into_a_new_model_that_was_folded_too():
+    specimen = ZOO["timm-mvit"]
+    model = dyt.fold(as_if_calibrated(specimen.build()))
+    new = dyt.fold(dyt.convert(specimen.build()))
+    new.load_state_dict(model.state_dict())
+    assert torch.equal(new(**specimen.inputs), model(**specimen.inputs))
