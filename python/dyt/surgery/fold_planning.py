@@ -6,19 +6,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from dyt.layer import DyT
 from dyt.surgery.added_bias import takes_bias
+from dyt.surgery.findings import Findings, Product
+from dyt.surgery.made_up_inputs import comes_from
 from dyt.surgery.parents import weight_reader
-from dyt.surgery.readers import Product, Readings
 from dyt.surgery.regions import Region, is_ordinary, whole
 from dyt.surgery.replacement import refuse_if_distributed
 from dyt.surgery.survey import NOT_RUN, check_arguments
 from dyt.surgery.witnesses import observe
 
 NOTHING_TO_MOVE = "it has no weight or bias"
+_HARMLESS_GROWTH = 2  # one bit
+_SHARE_OF_TOLERANCE = 0.1  # that one layer's rounding may take
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,13 @@ def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -
         )
 
 
-def decide(model: nn.Module, readings: Readings) -> FoldPlan:
-    judge = _Judge(model, readings)
+def decide(model: nn.Module, findings: Findings) -> FoldPlan:
+    judge = _Judge(model, findings)
     rows = []
     for name, layer in model.named_modules():
         if isinstance(layer, DyT):
             reason = next(judge.obstacles(layer), None)
-            weights = () if reason else (p.weights[0].name for p in readings.products[layer])
+            weights = () if reason else (p.weights[0].name for p in findings.products[layer])
             rows.append(FoldRow(name, tuple(dict.fromkeys(weights)), reason))
     return FoldPlan(tuple(rows))
 
@@ -87,8 +89,8 @@ def decide(model: nn.Module, readings: Readings) -> FoldPlan:
 class _Judge:
     """Each generator of obstacles counts on the earlier ones' absence, so take only the first."""
 
-    def __init__(self, model: nn.Module, readings: Readings) -> None:
-        self._model, self._readings = model, readings
+    def __init__(self, model: nn.Module, findings: Findings) -> None:
+        self._model, self._findings = model, findings
         self._paths: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._paths.setdefault(module, []).append(name)
@@ -100,7 +102,7 @@ class _Judge:
         }
 
     def obstacles(self, layer: DyT) -> Iterator[str]:
-        readings = self._readings
+        findings = self._findings
         if layer.weight is None and layer.bias is None and layer.gain is None:
             yield NOTHING_TO_MOVE
         own = [layer._parameters.get(name, 0) for name in ("weight", "bias")]
@@ -112,20 +114,25 @@ class _Judge:
             yield "it has a hook, which may read its output"
         if layer in self._fused:
             yield "the fused path of its TransformerEncoderLayer reads its weight"
-        if layer in readings.obstacles:
-            yield readings.obstacles[layer]
-        if layer not in readings.holders:
+        if layer in findings.obstacles:
+            yield findings.obstacles[layer]
+        if layer not in findings.holders:
             yield NOT_RUN
         if reader := self._weight_reader(layer, values_only=False):
             yield f"{reader} reads its weight or bias"
-        if layer not in readings.products:
+        if layer not in findings.products:
             yield "nothing reads its output on the example"
-        for product in readings.products[layer]:
+        for product in findings.products[layer]:
             yield from self._product_obstacles(product)
-        for holder in sorted(readings.holders[layer], key=self._paths.__getitem__):
+        for holder in sorted(findings.holders[layer], key=self._paths.__getitem__):
             for name, parameter in holder.named_parameters(self._paths[holder][0]):
-                if id(parameter) not in readings.operands:
+                if id(parameter) not in findings.operands:
                     yield f"{name} took no part in the example, and may read it on other inputs"
+        # The layer rounds after it adds its bias, and a folded one before.
+        factor = max(findings.cancellations.get(layer, [1]))
+        affordable = _SHARE_OF_TOLERANCE * findings.tolerance / findings.epsilon
+        if factor > max(_HARMLESS_GROWTH, affordable):
+            yield f"its bias cancels its output, so rounding errors would grow {factor:.0f}-fold"
 
     def _weight_reader(self, module: nn.Module, *, values_only: bool) -> str | None:
         found = (
@@ -157,12 +164,12 @@ class _Judge:
         module, parameter = owner(self._model, name), self._model.get_parameter(name)
         if any(part == "base_layer" or part.startswith("lora_") for part in name.split(".")):
             yield f"{name} belongs to an adapter; merge that first"
-        if _is_hooked(module) or isinstance(module, torch.jit.ScriptModule):
+        if _is_hooked(module) or comes_from(module, "torch", "ScriptModule"):
             yield f"the module of {name} has a hook, or is scripted"
         is_inside = region.start >= 0 and region.stop <= parameter.numel()
         if not (is_inside and region.is_dense and whole(name, parameter).is_dense):
             yield f"{name} is read with gaps or repeats"
-        uses = self._readings.uses[name]
+        uses = self._findings.uses[name]
         if any(region.overlaps(other) and user != product for other, user in uses):
             yield f"{name} also serves another input"
         if not _covers([other for other, _ in uses], parameter.numel()):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
@@ -18,8 +17,8 @@ from torch import Tensor, nn
 from dyt.layer import DyT
 from dyt.surgery.added_bias import add_bias, remove_bias
 from dyt.surgery.conversion import Model
+from dyt.surgery.findings import Product
 from dyt.surgery.fold_planning import NOTHING_TO_MOVE, check_foldable, decide, owner
-from dyt.surgery.readers import Product
 from dyt.surgery.record import update_records
 from dyt.surgery.regions import Region
 from dyt.surgery.witnesses import Witness, observe
@@ -51,15 +50,15 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
             needed, or the fold would overflow a weight or change the output.
     """
     check_foldable(model, example_inputs)
-    readings, witnesses = observe(model, example_inputs)
-    planned = decide(model, readings)
+    findings, witnesses = observe(model, example_inputs)
+    planned = decide(model, findings)
     layers = [cast(DyT, model.get_submodule(row.name)) for row in planned if row.reason is None]
     if layers:
         with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
             edit = _Edit(model, undo)
             for layer in layers:
-                edit.fold(layer, readings.products[layer])
-            _verify(witnesses, _tolerance(model, readings.epsilon))
+                edit.fold(layer, findings.products[layer])
+            _verify(witnesses, findings.tolerance)
             update_records(model)
             undo.pop_all()
     elif all(row.reason != NOTHING_TO_MOVE for row in planned):
@@ -125,13 +124,6 @@ class _Edit:
     def _set(self, module: nn.Module, name: str, value: object) -> None:
         self._undo.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, value)
-
-
-def _tolerance(model: nn.Module, epsilon: float) -> float:
-    """Half the digits must stay, since rounding errors grow with depth."""
-    if not all(parameter.is_cpu for parameter in model.parameters()):
-        epsilon = max(epsilon, torch.finfo(torch.float16).eps)  # TF32 has as few digits.
-    return math.sqrt(epsilon)
 
 
 def _verify(witnesses: list[Witness], tolerance: float) -> None:

@@ -12,7 +12,7 @@ import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.layer import DyT
 from dyt.surgery.dry_run import tensors_in
+from dyt.surgery.findings import Findings, Product
 from dyt.surgery.flow import storage_of
 from dyt.surgery.made_up_inputs import comes_from, is_library_model
 from dyt.surgery.modes import unfused
@@ -29,30 +30,6 @@ from dyt.surgery.regions import ParameterMap, Region, is_ordinary
 
 _CASTS = ("to", "_to_copy", "type_as")
 _COPIES = ("clone", "contiguous", "flatten", "index", "index_select", "repeat", "reshape", "roll")
-
-
-@dataclass(frozen=True)
-class Product:
-    """A linear map over all the channels of a DyT's output, in their order."""
-
-    layer: DyT
-    weights: tuple[Region, ...]  # outputs x inputs (x kernel); one for each parameter it lies in
-    biases: tuple[Region, ...] | None  # None if the map has no bias
-    caller: nn.Module
-
-
-@dataclass
-class Readings:
-    """What one or several passes showed."""
-
-    # For each layer that ran, the modules whose own code held its output.
-    holders: dict[DyT, set[nn.Module]] = field(default_factory=dict)
-    obstacles: dict[DyT, str] = field(default_factory=dict)
-    products: dict[DyT, dict[Product, None]] = field(default_factory=dict)
-    # By parameter: each read of it, and the product that it was for, if any.
-    uses: dict[str, set[tuple[Region, Product | None]]] = field(default_factory=dict)
-    operands: set[int] = field(default_factory=set)  # the ids of parameters that took any part
-    epsilon: float = torch.finfo(torch.float32).eps  # of the narrowest dtype that was computed in
 
 
 @dataclass
@@ -64,12 +41,12 @@ class _Labels:
         return self.channels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def follow(model: nn.Module, run: Callable[[], object], readings: Readings) -> None:
-    """Adds to `readings` what `run`, a pass through `model` or a part of it, shows."""
-    follower = _Follower(model, readings)
+def follow(model: nn.Module, run: Callable[[], object], findings: Findings) -> None:
+    """Adds to `findings` what `run`, a pass through `model` or a part of it, shows."""
+    follower = _Follower(model, findings)
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not comes_from(module, "torch", "ScriptModule"):
                 stack.enter_context(follower.watching(module))
         # Below autograd, a linear layer comes as one operator with its bias.
         with unfused(), torch._C._AutoDispatchBelowAutograd(), follower:
@@ -90,9 +67,9 @@ class _WatchedParameters(dict[str, Any]):
 
 
 class _Follower(TorchDispatchMode):
-    def __init__(self, model: nn.Module, readings: Readings) -> None:
+    def __init__(self, model: nn.Module, findings: Findings) -> None:
         super().__init__()
-        self._readings = readings
+        self._findings = findings
         self._parameters = ParameterMap(model)
         self._names = {module: name or "the model" for name, module in model.named_modules()}
         self._running = [model]
@@ -125,7 +102,7 @@ class _Follower(TorchDispatchMode):
     def _note_attribute_read(self, layer: DyT) -> None:
         if self._running[-1] is not layer:
             reason = f"{self._names[self._running[-1]]} reads its weight or bias"
-            self._readings.obstacles.setdefault(layer, reason)
+            self._findings.obstacles.setdefault(layer, reason)
 
     def _enter(self, module: nn.Module, args: object) -> None:
         self._running.append(module)
@@ -135,15 +112,23 @@ class _Follower(TorchDispatchMode):
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         self._running.pop()
         if isinstance(module, DyT) and output is not None:
-            self._readings.holders.setdefault(module, set())
-            if isinstance(output, Tensor) and is_ordinary(output):
-                self._label(output, module, _channels(module, output))
-            else:
-                self._readings.obstacles.setdefault(module, "its output is not an ordinary tensor")
+            self._start(module, output)
         for labels in self._labels_in(output):
-            self._readings.holders[labels.layer].add(self._running[-1])
+            self._findings.holders[labels.layer].add(self._running[-1])
         if is_library_model(module):  # A base model is called alone, and saved under other heads.
             self.refuse(output, f"{self._names[module]} returns its output")
+
+    def _start(self, layer: DyT, output: object) -> None:
+        self._findings.holders.setdefault(layer, set())
+        if not (isinstance(output, Tensor) and is_ordinary(output)):
+            self._findings.obstacles.setdefault(layer, "its output is not an ordinary tensor")
+            return
+        shape = layer.normalized_shape
+        shape += (1,) * (output.dim() - 1 - len(shape) if layer.channels_first else 0)
+        if (bias := layer._parameters.get("bias")) is not None:
+            ratio = (output.float() - bias.reshape(shape)).norm() / output.float().norm()
+            self._findings.cancellations.setdefault(layer, []).append(float(ratio))
+        self._label(output, layer, torch.arange(math.prod(shape), device=output.device).view(shape))
 
     def _label(self, tensor: Tensor, layer: DyT, channels: Tensor) -> None:
         size = tensor.untyped_storage().nbytes() // tensor.dtype.itemsize
@@ -156,11 +141,11 @@ class _Follower(TorchDispatchMode):
 
     def refuse(self, tree: object, reason: str) -> None:
         for labels in self._labels_in(tree):
-            self._readings.obstacles.setdefault(labels.layer, reason)
+            self._findings.obstacles.setdefault(labels.layer, reason)
 
     def refuse_survivors(self) -> None:
         """What is still alive is held by an attribute, a cache or an output of some other type."""
-        obstacles = self._readings.obstacles
+        obstacles = self._findings.obstacles
         if any(labels.layer not in obstacles for labels in self._labels.values()):
             gc.collect()
         for labels in self._labels.values():
@@ -173,9 +158,9 @@ class _Follower(TorchDispatchMode):
         result = func(*args, **kwargs)
         name = func.name().removeprefix("aten::").partition(".")[0]
         inputs = tensors_in((args, kwargs))
-        self._readings.operands.update(id(t) for t in inputs if isinstance(t, nn.Parameter))
+        self._findings.operands.update(id(t) for t in inputs if isinstance(t, nn.Parameter))
         if isinstance(result, Tensor) and is_ordinary(result):
-            self._readings.epsilon = max(self._readings.epsilon, torch.finfo(result.dtype).eps)
+            self._findings.epsilon = max(self._findings.epsilon, torch.finfo(result.dtype).eps)
         if name == "dropout_" and not args[2]:
             return result
         if not func._schema.is_mutable:
@@ -218,13 +203,13 @@ class _Follower(TorchDispatchMode):
         weights = tuple(self._parameters.regions(weight))
         biases = None if bias is None else tuple(self._parameters.regions(bias))
         product = Product(labels.layer, weights, biases, caller)
-        self._readings.products.setdefault(labels.layer, {})[product] = None
+        self._findings.products.setdefault(labels.layer, {})[product] = None
         self._note_use([*weights, *(biases or ())], product)
         return True
 
     def _note_use(self, regions: list[Region], product: Product | None) -> None:
         for region in regions:
-            self._readings.uses.setdefault(region.name, set()).add((region, product))
+            self._findings.uses.setdefault(region.name, set()).add((region, product))
 
 
 def _reads_no_values(name: str, args: tuple[Any, ...], result: object) -> bool:
@@ -234,12 +219,6 @@ def _reads_no_values(name: str, args: tuple[Any, ...], result: object) -> bool:
     if not (args and isinstance(args[0], Tensor) and (outputs := tensors_in(result))):
         return False
     return all(storage_of(t) is storage_of(args[0]) and t.dtype == args[0].dtype for t in outputs)
-
-
-def _channels(layer: DyT, output: Tensor) -> Tensor:
-    shape = layer.normalized_shape
-    trailing = output.dim() - 1 - len(shape) if layer.channels_first else 0
-    return torch.arange(math.prod(shape), device=output.device).view(*shape, *[1] * trailing)
 
 
 @contextlib.contextmanager

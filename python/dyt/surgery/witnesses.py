@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from dyt.layer import DyT
 from dyt.surgery.dry_run import tensors_in
+from dyt.surgery.findings import Findings
 from dyt.surgery.made_up_inputs import for_model, is_library_model
 from dyt.surgery.modes import undisturbed
-from dyt.surgery.readers import Readings, follow
+from dyt.surgery.readers import follow
 from dyt.surgery.tracing import explaining_failure
 
 
@@ -45,9 +46,9 @@ class Witness:
         with self._call() as call:
             return _numbers(call())
 
-    def trace(self, readings: Readings) -> None:
+    def trace(self, findings: Findings) -> None:
         with self._call() as call:
-            follow(self._model, call, readings)
+            follow(self._model, call, findings)
 
     @property
     def has_numbers(self) -> bool:
@@ -86,14 +87,16 @@ def _numbers(output: Any) -> list[Tensor]:
 
 def observe(
     model: nn.Module, example_inputs: Mapping[str, Any] | None
-) -> tuple[Readings, list[Witness]]:
-    readings = Readings()
+) -> tuple[Findings, list[Witness]]:
+    is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    # A GPU may multiply float32 as TF32, which has the digits of float16.
+    findings = Findings(epsilon=torch.finfo(torch.float32 if is_on_cpu else torch.float16).eps)
     if example_inputs is None:
-        witnesses = list(_made_up(model, readings))
+        witnesses = list(_made_up(model, findings))
     else:
         with explaining_failure(example_inputs):
             witnesses = [Witness(model, model, example_inputs)]
-            witnesses[0].trace(readings)
+            witnesses[0].trace(findings)
     if not witnesses:
         raise ValueError(
             f"no input could be made up for {type(model).__name__}; pass example_inputs, a dict "
@@ -103,21 +106,21 @@ def observe(
         raise ValueError(
             "the model returns no finite tensor on the example, so a fold could not be checked"
         )
-    return readings, witnesses
+    return findings, witnesses
 
 
-def _made_up(model: nn.Module, readings: Readings) -> Iterator[Witness]:
+def _made_up(model: nn.Module, findings: Findings) -> Iterator[Witness]:
     """Each way into the largest parts that describe their inputs, until every DyT has run."""
     for part in filter(is_library_model, model.modules()):
         layers = {module for module in part.modules() if isinstance(module, DyT)}
         for attempts in for_model(part):
-            for function, inputs in () if layers <= readings.holders.keys() else attempts:
+            for function, inputs in () if layers <= findings.holders.keys() else attempts:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
                     try:
                         witness = Witness(model, function, inputs)
                     except Exception:  # A guess may fail in any way.
                         continue
-                    witness.trace(readings)
+                    witness.trace(findings)
                 yield witness
                 break

@@ -269,6 +269,16 @@ def test_half_weights_are_computed_wide_and_rounded_once(dtype):
     assert torch.equal(model.a.bias, (bias + weight @ offset).to(dtype))
 
 
+@pytest.mark.parametrize(("dtype", "folds"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_bias_that_cancels_a_saturated_channel_folds_only_with_digits_to_spare(dtype, folds):
+    model, x = Net().to(dtype), X.to(dtype, copy=True)
+    with torch.no_grad():
+        x[..., 0], model.norm.weight[0], model.norm.bias[0] = 50, 100, -100
+    before = model(x)
+    assert (dyt.fold(model, {"x": x}).norm.weight is None) == folds
+    torch.testing.assert_close(model(x), before, rtol=0, atol=1e-4)
+
+
 def huge():
     model = Net(a=bare()).half()
     nn.init.constant_(model.norm.alpha, 1e-4)

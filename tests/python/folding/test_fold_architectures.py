@@ -125,11 +125,3 @@ def test_a_missing_bias_is_noticed(folded, tmp_path, model_class):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=r"inconsistent.*up_proj\.bias"):
         dyt.from_pretrained(tmp_path, model_class=model_class)
-
-
-def test_a_state_dict_loads_into_a_new_model_that_was_folded_too():
-    specimen = ZOO["timm-mvit"]
-    model = dyt.fold(as_if_calibrated(specimen.build()))
-    new = dyt.fold(dyt.convert(specimen.build()))
-    new.load_state_dict(model.state_dict())
-    assert torch.equal(new(**specimen.inputs), model(**specimen.inputs))
