@@ -1,0 +1,36 @@
+"""How far folding moves the logits of a converted language model, in each dtype.
+
+Usage: python benchmarks/fold_error.py [MODEL]
+"""
+
+import copy
+import sys
+from importlib import resources
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import dyt
+
+LENGTH = 128
+
+
+@torch.no_grad()
+def main(name: str = "distilbert/distilgpt2") -> None:
+    text = resources.files("dyt.data").joinpath("prose.txt").read_text("utf-8")
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    *fitted, held_out = ids.split(LENGTH, dim=1)[:5]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    dyt.calibrate(model, [{"input_ids": batch} for batch in fitted])
+    exact = copy.deepcopy(model).double()(held_out).logits
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        plain = copy.deepcopy(model).to(dtype)
+        count = sum(row.reason is None for row in dyt.plan_fold(plain))
+        variants = plain, dyt.fold(copy.deepcopy(plain)), dyt.fold(copy.deepcopy(model)).to(dtype)
+        errors = ((m(held_out).logits - exact).norm() / exact.norm() for m in variants)
+        cells = [str(dtype).removeprefix("torch."), str(count), *(f"{e:.2g}" for e in errors)]
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
