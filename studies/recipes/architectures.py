@@ -61,12 +61,6 @@ def llama(width: int, depth: int) -> nn.Module:
     return _from_transformers("CausalLM", "llama", width, depth, **inner, **_BYTES)
 
 
-def olmo(width: int, depth: int) -> nn.Module:
-    """A LLaMA whose norms have no weight."""
-    inner = {"intermediate_size": width * 11 // 4}
-    return _from_transformers("CausalLM", "olmo", width, depth, **inner, **_BYTES)
-
-
 def gpt2(width: int, depth: int) -> nn.Module:
     """Its embeddings are tied to its head."""
     dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)

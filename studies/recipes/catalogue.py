@@ -13,11 +13,30 @@ SEEDS = (1, 2, 3)
 
 
 @dataclass(frozen=True)
+class Measure:
+    name: str
+    digits: int
+    higher_is_better: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """How far auto may trail the norm."""
+
+    margin: float
+    is_share: bool = False  # of the norm's score
+    allows_deviation: bool = False  # the norm's standard deviation, where that is more
+    must_be_stable: bool = False  # no run may saturate or overflow, at any rate
+
+
+@dataclass(frozen=True)
 class Study:
     title: str
     data: str
     setting: Setting
     arms: tuple[str, ...]
+    measure: Measure
+    target: Target | None = None
     other_rates: tuple[float, ...] = ()  # multiples of the rate, for the first three arms
 
     def runs(self) -> list[tuple[str, float]]:
@@ -28,6 +47,10 @@ class Study:
 _FASHION = "Fashion-MNIST"
 _VISION = ("norm", "vision", "auto")
 _LANGUAGE = ("norm", "llm", "auto", "norm, scaled embeddings")
+_ACCURACY = Measure("accuracy, %", 2, higher_is_better=True)
+_NATS = Measure("nats a byte", 3)
+_VISION_TARGET = Target(0.3)
+_LANGUAGE_TARGET = Target(0.02, must_be_stable=True)
 _LLAMA = Setting(text, NextByte(), architectures.llama, batch=16, steps=600, rate=4e-3)
 
 FAMILIES = {
@@ -36,19 +59,27 @@ FAMILIES = {
         _FASHION,
         Setting(fashion_mnist, Classifying("x"), architectures.vit, 64, 1400, 2e-3),
         _VISION,
+        _ACCURACY,
+        _VISION_TARGET,
     ),
     "convnext": Study(
         "ConvNeXt",
         _FASHION,
         Setting(fashion_mnist, Classifying("pixel_values"), architectures.convnext, 64, 1400, 4e-3),
         (*_VISION, "auto, no example"),
+        _ACCURACY,
+        _VISION_TARGET,
     ),
-    "llama": Study("LLaMA", "Tiny Shakespeare", _LLAMA, _LANGUAGE, (0.5, 2.0)),
+    "llama": Study(
+        "LLaMA", "Tiny Shakespeare", _LLAMA, _LANGUAGE, _NATS, _LANGUAGE_TARGET, (0.5, 2.0)
+    ),
     "gpt2": Study(
         "GPT-2",
         "WikiText-2",
         Setting(text, NextByte(), architectures.gpt2, 16, 600, 4e-3),
         _LANGUAGE,
+        _NATS,
+        _LANGUAGE_TARGET,
         (0.5, 2.0),
     ),
     "dit": Study(
@@ -56,23 +87,28 @@ FAMILIES = {
         _FASHION,
         Setting(fashion_mnist, Denoising(), architectures.dit, 16, 1000, 2e-3),
         _VISION,
+        Measure("denoising loss", 4),
+        Target(0.02, is_share=True),
     ),
     "wav2vec2": Study(
         "wav2vec 2.0",
         "spoken digits",
         Setting(spoken_digits, Listening("input_values"), architectures.wav2vec2, 16, 1400, 2e-3),
         _VISION,
+        _ACCURACY,
+        Target(1.0, allows_deviation=True),
     ),
     "resnet": Study(
         "ResNet",
         _FASHION,
         Setting(fashion_mnist, Classifying("x"), architectures.resnet, 64, 600, 2e-3),
         _VISION,
+        _ACCURACY,
     ),
 }
 STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
 STUDIES = FAMILIES | {
-    "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS),
+    "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
     "ablations": Study(
         "LLaMA",
         "Tiny Shakespeare",
@@ -81,5 +117,6 @@ STUDIES = FAMILIES | {
             *("erf", "hardtanh", "sigmoid", "isru", "identity"),
             *("alpha fixed", "one global alpha", "llm-low-attention"),
         ),
+        _NATS,
     ),
 }

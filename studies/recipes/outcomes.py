@@ -33,10 +33,14 @@ class Group:
         return statistics.stdev(self.scores) if is_known else math.nan
 
     @property
+    def overflowed(self) -> int:
+        return sum(run["score"] is None for run in self.runs)
+
+    @property
     def saturated(self) -> int:
-        """How many runs overflowed, or ended with most of their last layer's input saturated."""
+        """How many of the other runs ended with most of their last layer's input saturated."""
         return sum(
-            run["score"] is None or (_last_saturation(run) or 0) > COLLAPSED_SHARE
+            run["score"] is not None and (_last_saturation(run) or 0) > COLLAPSED_SHARE
             for run in self.runs
         )
 

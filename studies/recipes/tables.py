@@ -12,13 +12,9 @@ from pathlib import Path
 import pictures
 import records
 from catalogue import FAMILIES, STARTS
-from outcomes import Group, Outcome, load
+from outcomes import Outcome, load
 
 _PAGE = Path(__file__).resolve().parents[2] / "docs/results.md"
-_POINTS, _NATS, _SHARE, _SPEECH_POINTS = 0.3, 0.02, 0.02, 1.0  # how far auto may trail the norm
-_LANGUAGE_MODELS = ("llama", "gpt2")
-_MEASURES = {"dit": "denoising loss", **dict.fromkeys(_LANGUAGE_MODELS, "nats a byte")}
-_DIGITS = {"dit": 4, **dict.fromkeys(_LANGUAGE_MODELS, 3)}
 # ViT-B's top-1 accuracy in the papers, where LayerNorm has 82.3.
 _SQUASHES = {
     "auto": ("tanh", "82.5"),
@@ -36,27 +32,34 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
-def cell(group: Group, digits: int = 3) -> str:
-    text = f"{group.mean:.{digits}f}" if math.isfinite(group.mean) else "overflowed"
+def cell(outcome: Outcome, arm: str, factor: float = 1.0) -> str:
+    group, digits = outcome.group(arm, factor), outcome.study.measure.digits
+    text = f"{group.overflowed} overflowed" if group.overflowed else f"{group.mean:.{digits}f}"
     if math.isfinite(group.deviation):
         text += f" ± {group.deviation:.{digits}f}"
     return text + (f", {group.saturated} saturated" if group.saturated else "")
 
 
-def verdict(name: str, outcome: Outcome) -> str:
+def rival_cells(outcome: Outcome, factor: float = 1.0) -> list[str]:
+    return [cell(outcome, arm, factor) for arm in outcome.study.arms[:3]]
+
+
+def verdict(outcome: Outcome) -> str:
+    measure, target = outcome.study.measure, outcome.study.target
     norm, _, auto = outcome.rivals()
     gap = auto.mean - norm.mean
-    if name == "resnet":
-        return f"{gap:+.2f}; no target"
-    if name == "dit":
-        text, is_met = f"{gap / norm.mean:+.1%}", gap <= _SHARE * norm.mean
-    elif name in _LANGUAGE_MODELS:
-        rates = (1.0, *outcome.study.other_rates)
-        is_stable = not any(outcome.group("auto", factor).saturated for factor in rates)
-        text, is_met = f"{gap:+.3f}", gap <= _NATS and is_stable
-    else:
-        allowed = max(_SPEECH_POINTS, norm.deviation) if name == "wav2vec2" else _POINTS
-        text, is_met = f"{gap:+.2f}", -gap <= allowed
+    text = f"{gap:+.{measure.digits}f}"
+    if target is None:
+        return f"{text}; no target"
+    allowed = target.margin
+    if target.is_share:
+        text, allowed = f"{gap / norm.mean:+.1%}", allowed * norm.mean
+    if target.allows_deviation:
+        allowed = max(allowed, norm.deviation)
+    is_met = (-gap if measure.higher_is_better else gap) <= allowed
+    if target.must_be_stable:
+        groups = (outcome.group("auto", factor) for factor in (1.0, *outcome.study.other_rates))
+        is_met &= not any(group.saturated or group.overflowed for group in groups)
     return f"{text}; {'met' if is_met else '**missed**'}"
 
 
@@ -65,9 +68,9 @@ def families(outcomes: dict[str, Outcome]) -> str:
         [
             outcome.study.title,
             outcome.study.data,
-            _MEASURES.get(name, "accuracy, %"),
-            *(cell(group, _DIGITS.get(name, 2)) for group in outcome.rivals()),
-            verdict(name, outcome),
+            outcome.study.measure.name,
+            *rival_cells(outcome),
+            verdict(outcome),
         ]
         for name, outcome in outcomes.items()
         if name in FAMILIES
@@ -80,9 +83,10 @@ def rates(outcomes: dict[str, Outcome]) -> str:
         [
             outcome.study.title,
             f"{outcome.header['setting']['rate'] * factor:g}",
-            *map(cell, outcome.rivals(factor)),
+            *rival_cells(outcome, factor),
         ]
-        for outcome in map(outcomes.__getitem__, _LANGUAGE_MODELS)
+        for outcome in outcomes.values()
+        if outcome.study.other_rates
         for factor in sorted([1.0, *outcome.study.other_rates])
     )
     return table(["model", "rate", "norm", "published", "`auto`"], rows)
@@ -90,7 +94,7 @@ def rates(outcomes: dict[str, Outcome]) -> str:
 
 def controls(outcomes: dict[str, Outcome]) -> str:
     rows = (
-        [outcome.study.title, arm, cell(outcome.group(arm), _DIGITS.get(name, 2))]
+        [outcome.study.title, arm, cell(outcome, arm)]
         for name, outcome in outcomes.items()
         if name in FAMILIES
         for arm in outcome.study.arms[3:]
@@ -100,7 +104,7 @@ def controls(outcomes: dict[str, Outcome]) -> str:
 
 def _ablation(outcomes: dict[str, Outcome], arm: str) -> str:
     name = "llama" if arm in outcomes["llama"].study.arms else "ablations"
-    return cell(outcomes[name].group(arm))
+    return cell(outcomes[name], arm)
 
 
 def squashes(outcomes: dict[str, Outcome]) -> str:
@@ -110,7 +114,7 @@ def squashes(outcomes: dict[str, Outcome]) -> str:
 
 def recipes(outcomes: dict[str, Outcome]) -> str:
     low = outcomes["low-rate"]
-    rows = ([arm, _ablation(outcomes, arm), cell(low.group(arm))] for arm in STARTS)
+    rows = ([arm, _ablation(outcomes, arm), cell(low, arm)] for arm in STARTS)
     both = (outcome.header["setting"]["rate"] for outcome in (outcomes["llama"], low))
     return table(["start", *(f"nats a byte at rate {rate:g}" for rate in both)], rows)
 

@@ -131,3 +131,11 @@ def test_the_docs_show_the_committed_results():
     outcomes, records, tables = map(importlib.import_module, ["outcomes", "records", "tables"])
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert tables.rewritten(page, outcomes.load(records.FOLDER)) == page
+
+
+def test_a_run_that_overflowed_is_called_so_and_misses_the_target():
+    outcomes, records, tables = map(importlib.import_module, ["outcomes", "records", "tables"])
+    llama = outcomes.load(records.FOLDER)["llama"]
+    llama.group("auto", 2.0).runs[0]["score"] = None
+    assert tables.cell(llama, "auto", 2.0) == "1 overflowed"
+    assert tables.verdict(llama).endswith("**missed**")
