@@ -75,7 +75,7 @@ def _library(name: str) -> Any:
         raise ImportError(f"loading this model needs {package}: pip install {package}") from error
 
 
-def _fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
+def fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
     """The local copy of one file of the checkpoint, or None if it has no such file."""
     if Path(path).is_dir():
         file = Path(path, download.get("subfolder") or "", name)
@@ -92,7 +92,7 @@ def _fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
 
 
 def _read_config(path: str, download: dict[str, Any]) -> dict[str, Any]:
-    file = _fetch(path, "config.json", download)
+    file = fetch(path, "config.json", download)
     if file is None:
         raise FileNotFoundError(f"{path} has no config.json; pass what save_pretrained wrote")
     try:
@@ -108,7 +108,7 @@ def _weight_files(
     path: str, stem: str, download: dict[str, Any], variant: str | None = None
 ) -> list[str]:
     name = ".".join(filter(None, (stem, "safetensors.index", variant, "json")))
-    index = _fetch(path, name, download)
+    index = fetch(path, name, download)
     if index is None:
         return [f"{stem}.safetensors"]
     names = sorted(set(json.loads(index.read_bytes()).get("weight_map", {}).values()))
@@ -213,7 +213,7 @@ def _load_diffusers(
 
     weights = {}
     for name in _weight_files(path, "diffusion_pytorch_model", options):
-        if (file := _fetch(path, name, options)) is None:
+        if (file := fetch(path, name, options)) is None:
             raise FileNotFoundError(f"{path} has no {name}; only safetensors files are read")
         weights.update(_library("safetensors.torch").load_file(file))
     _require_all_weights(path, *model.load_state_dict(weights, strict=False, assign=True))

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from dyt.cli.errors import CommandError, causes, resource_problem
 from dyt.cli.memory import require_memory
+from dyt.hub import fetch
 from dyt.trained.outputs import Pooling
 
 _MODALITIES = {
@@ -73,8 +73,6 @@ def choose_device(name: str | None) -> torch.device:
 def load(name: str, device: torch.device, *, copies: float) -> Subject:
     """`copies` is how many times the model's size the work will take in memory."""
     _quieten()
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
-        raise CommandError(f"{name} is not a folder; pass one that save_pretrained wrote")
     try:
         return _load(name, device, copies)
     except CommandError:
@@ -84,8 +82,12 @@ def load(name: str, device: torch.device, *, copies: float) -> Subject:
 
 
 def _load(name: str, device: torch.device, copies: float) -> Subject:
-    settings_file = _file(name, "config.json", required=True)
-    assert settings_file is not None
+    try:
+        settings_file = fetch(name, "config.json", {})
+    except FileNotFoundError as error:
+        raise CommandError(str(error)) from None
+    if settings_file is None:
+        raise CommandError(f"{name} has no config.json; pass a folder that save_pretrained wrote")
     settings = json.loads(settings_file.read_bytes())
     if "dyt" in settings:
         raise CommandError(f"{name} is converted already; load it with dyt.from_pretrained")
@@ -129,22 +131,16 @@ def _preprocessor(name: str, modality: str) -> Any:
     return tokenizer
 
 
-def _file(name: str, path: str, *, required: bool = False) -> Path | None:
-    if Path(name).is_dir():
-        if required and not Path(name, path).is_file():
-            raise CommandError(f"{name} has no {path}; pass a folder that save_pretrained wrote")
-        return Path(name, path) if Path(name, path).is_file() else None
+def _optional_file(name: str, path: str) -> Path | None:
     try:
-        return Path(huggingface_hub.hf_hub_download(name, path))
-    except Exception:
-        if required:
-            raise
+        return fetch(name, path, {})
+    except OSError:  # Offline, a file that is not in the cache may well not exist.
         return None
 
 
 def _companions(name: str) -> Iterator[tuple[str, Path]]:
     """They say how the tokens' states become one embedding, which the converted model must too."""
-    modules = _file(name, "modules.json")
+    modules = _optional_file(name, "modules.json")
     if modules is None:
         return
     paths = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
@@ -152,7 +148,7 @@ def _companions(name: str) -> Iterator[tuple[str, Path]]:
         folder = module.get("path", "")
         if folder.replace("_", "").isalnum():
             paths += [f"{folder}/config.json", f"{folder}/model.safetensors"]
-    yield from ((path, file) for path in paths if (file := _file(name, path)))
+    yield from ((path, file) for path in paths if (file := _optional_file(name, path)))
 
 
 def _pooling(settings: dict[str, Any]) -> Pooling:

@@ -71,16 +71,17 @@ def plan(
         scales = {n: scale for n, m in model.named_modules() if m in tables and scale != 1}
 
     stream_of = {norm: streams[norm.module in found.tracer.fed_by_tokens] for norm in taken}
+    own_rule = [stream for stream in streams.values() if _has_own_rule(recipe, stream)]
     # Behind a new scale the size is known beforehand, and is not what the model shows now.
     to_measure = [
         norm.module
         for norm, stream in stream_of.items()
-        if _has_own_rule(recipe, stream) and not (scales and stream is language)
+        if stream in own_rule and not (scales and stream is language)
     ]
     sizes = input_sizes(model, example_inputs, to_measure) if example_inputs and to_measure else {}
     rows = [
-        _row(norm, recipe, stream_of[norm], alpha, sizes.get(norm.module, 0.0))
-        if norm in stream_of
+        _row(norm, recipe, stream, alpha, sizes.get(norm.module, 0.0), stream in own_rule)
+        if (stream := stream_of.get(norm))
         else Row(norm.name, norm.kind, norm.role, None, None, reasons[norm], norm)
         for norm in found.norms
     ]
@@ -207,15 +208,16 @@ def _streams(
 
 
 def _has_own_rule(recipe: str, stream: core.Stream) -> bool:
-    """Whether this is "auto", at a width where it departs from the published values."""
-    published = core.start(core.choose(stream)[0], stream, "final")
-    return recipe == "auto" and core.start(recipe, stream, "final") != published
+    """Whether this is "auto" below the published widths: no other rule sizes a final weight."""
+    return core.start(recipe, stream, "final")[1] != 1
 
 
-def _row(norm: Norm, recipe: str, stream: core.Stream, alpha: Alpha, input_rms: float) -> Row:
+def _row(
+    norm: Norm, recipe: str, stream: core.Stream, alpha: Alpha, input_rms: float, has_own_rule: bool
+) -> Row:
     weight = norm.weight
     is_free = weight is not None and (weight.is_meta or bool(torch.all(weight == 1)))
-    takes_gain = weight is None and _has_own_rule(recipe, stream)
+    takes_gain = weight is None and has_own_rule
     if (own := chosen_alpha(alpha, norm)) is not None:
         start, size = own, 1.0
     else:
