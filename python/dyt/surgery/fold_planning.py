@@ -124,7 +124,8 @@ class _Judge:
             yield "nothing reads its output on the example"
         for product in findings.products[layer]:
             yield from self._product_obstacles(product)
-        for holder in sorted(findings.holders[layer], key=self._paths.__getitem__):
+        holders = findings.holders[layer] | self._parents(layer)
+        for holder in sorted(holders, key=self._paths.__getitem__):
             for name, parameter in holder.named_parameters(self._paths[holder][0]):
                 if id(parameter) not in findings.operands:
                     yield f"{name} took no part in the example, and may read it on other inputs"
@@ -133,6 +134,9 @@ class _Judge:
         affordable = _SHARE_OF_TOLERANCE * findings.tolerance / findings.epsilon
         if factor > max(_HARMLESS_GROWTH, affordable):
             yield f"its bias cancels its output, so rounding errors would grow {factor:.0f}-fold"
+
+    def _parents(self, module: nn.Module) -> set[nn.Module]:
+        return {owner(self._model, path) for path in self._paths[module]}
 
     def _weight_reader(self, module: nn.Module, *, values_only: bool) -> str | None:
         found = (
@@ -162,6 +166,8 @@ class _Judge:
             yield f"{regions[0].name} is tied to {regions[1].name}"
         region, name = regions[0], regions[0].name
         module, parameter = owner(self._model, name), self._model.get_parameter(name)
+        if len(self._parents(module)) > 1:
+            yield f"{name} belongs to a layer that several modules share"
         if any(part == "base_layer" or part.startswith("lora_") for part in name.split(".")):
             yield f"{name} belongs to an adapter; merge that first"
         if _is_hooked(module) or comes_from(module, "torch", "ScriptModule"):
@@ -178,8 +184,9 @@ class _Judge:
             yield f"{reader} may also read {name}"
 
 
-def owner(model: nn.Module, parameter_name: str) -> nn.Module:
-    return model.get_submodule(parameter_name.rpartition(".")[0])
+def owner(model: nn.Module, name: str) -> nn.Module:
+    """The module that holds the named parameter or module."""
+    return model.get_submodule(name.rpartition(".")[0])
 
 
 def _is_hooked(module: nn.Module) -> bool:

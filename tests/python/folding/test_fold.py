@@ -153,6 +153,13 @@ def pruned(module):
     return prune.identity(module, "weight")
 
 
+def with_idle_twin(shared):
+    """The twin does not run, and has one part in common with the network that does."""
+    used = Net()
+    twin = Net(**{shared: getattr(used, shared)})
+    return Net(lambda m, y, x: y, norm=used, a=twin)
+
+
 def experts(model, y, x):
     return F.linear(y, model.b[0]) + model.a(y)
 
@@ -193,6 +200,8 @@ STAYS = {
         lambda: Net(lambda m, y, x: m.b(y) if len(x) > 2 else m.a(y), b=linear()),
         "b.weight took no part",
     ),
+    "also in a part that did not run": (lambda: with_idle_twin("norm"), "a.a.weight took no part"),
+    "linear also in such a part": (lambda: with_idle_twin("a"), "several modules share"),
     "expert not chosen": (
         lambda: Net(experts, norm=trained_dyt(bias=False), b=nn.Parameter(noise(2, WIDTH, WIDTH))),
         "a part of b took no part",

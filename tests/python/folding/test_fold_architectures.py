@@ -90,6 +90,19 @@ def test_an_example_with_a_cache_is_not_used_up():
     assert cache.get_seq_length() == 6
 
 
+@torch.no_grad()
+def test_a_diffusers_model_comes_back_with_its_added_biases(tmp_path):
+    from diffusers import Transformer2DModel
+
+    inputs = {"hidden_states": noise(1, 4, 4, 4)}
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "norm_num_groups": 2}
+    model = as_if_calibrated(Transformer2DModel(in_channels=4, **sizes), inputs)
+    before = model(**inputs).sample
+    dyt.fold(model, inputs).save_pretrained(tmp_path)
+    assert "transformer_blocks.0.attn1.to_q" in record_in(tmp_path)["added_biases"]
+    torch.testing.assert_close(dyt.from_pretrained(tmp_path)(**inputs).sample, before)
+
+
 @pytest.fixture
 def folded(tmp_path):
     model = dyt.fold(as_if_calibrated(tiny_llama(num_hidden_layers=1)).bfloat16())
