@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from dyt.surgery import record
+from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.restoration import restore, validate
 
 _DOWNLOAD_OPTIONS = (
@@ -74,7 +75,7 @@ def _library(name: str) -> Any:
         raise ImportError(f"loading this model needs {package}: pip install {package}") from error
 
 
-def _fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
+def fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
     """The local copy of one file of the checkpoint, or None if it has no such file."""
     if Path(path).is_dir():
         file = Path(path, download.get("subfolder") or "", name)
@@ -91,7 +92,7 @@ def _fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
 
 
 def _read_config(path: str, download: dict[str, Any]) -> dict[str, Any]:
-    file = _fetch(path, "config.json", download)
+    file = fetch(path, "config.json", download)
     if file is None:
         raise FileNotFoundError(f"{path} has no config.json; pass what save_pretrained wrote")
     try:
@@ -107,7 +108,7 @@ def _weight_files(
     path: str, stem: str, download: dict[str, Any], variant: str | None = None
 ) -> list[str]:
     name = ".".join(filter(None, (stem, "safetensors.index", variant, "json")))
-    index = _fetch(path, name, download)
+    index = fetch(path, name, download)
     if index is None:
         return [f"{stem}.safetensors"]
     names = sorted(set(json.loads(index.read_bytes()).get("weight_map", {}).values()))
@@ -190,7 +191,8 @@ def _load_transformers(
     missing = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     unexpected = report["unexpected_keys"]
     if model_class is not None:  # Another head is new by design, but the DyT layers are not.
-        prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in added)
+        ours = (name for name, m in model.named_modules() if m in added or has_added_bias(m))
+        prefixes = tuple(f"{name}." for name in ours)
         missing, unexpected = [key for key in missing if key.startswith(prefixes)], []
     _require_all_weights(path, missing, unexpected)
     _narrow(added, always=dtype != "auto")
@@ -211,7 +213,7 @@ def _load_diffusers(
 
     weights = {}
     for name in _weight_files(path, "diffusion_pytorch_model", options):
-        if (file := _fetch(path, name, options)) is None:
+        if (file := fetch(path, name, options)) is None:
             raise FileNotFoundError(f"{path} has no {name}; only safetensors files are read")
         weights.update(_library("safetensors.torch").load_file(file))
     _require_all_weights(path, *model.load_state_dict(weights, strict=False, assign=True))
