@@ -58,3 +58,13 @@ def test_distillation_recovers_from_a_wrong_start():
     before = (student(x) - teacher(x)).square().mean()
     dyt.distill(student, teacher, data, steps=60, learning_rate=0.03)
     assert (student(x) - teacher(x)).square().mean() < before / 3
+
+
+@torch.no_grad()
+def test_folding_leaves_the_output_unchanged():
+    model = dyt.calibrate(Stack().cuda(), on_card(batches()))
+    example, unseen = on_card(batches(2, seed=9))
+    before = model(**unseen)
+    dyt.fold(model, example)
+    assert all(norm.weight is None for norm in model.norms)
+    torch.testing.assert_close(model(**unseen), before, rtol=1e-4, atol=1e-4)
