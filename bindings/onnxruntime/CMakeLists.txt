@@ -1,1 +1,63 @@
-# The custom operator for ONNX Runtime.
+# The custom operators for ONNX Runtime. They need one header of it, and link to nothing of it.
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(default AUTO)
+else()
+  set(default OFF)
+endif()
+set(DYT_ONNXRUNTIME ${default} CACHE STRING
+  "Build the ONNX Runtime operators: ON, OFF, or AUTO for if its header is found")
+if(NOT DYT_ONNXRUNTIME)
+  return()
+endif()
+
+# The first with KernelContext_ParallelFor and shape inference. Every later runtime serves it.
+set(api_version 17)
+
+find_path(DYT_ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h
+  PATH_SUFFIXES onnxruntime onnxruntime/core/session DOC "The folder of onnxruntime_c_api.h")
+set(header ${DYT_ONNXRUNTIME_INCLUDE_DIR}/onnxruntime_c_api.h)
+set(problem "")
+if(NOT DYT_ONNXRUNTIME_INCLUDE_DIR)
+  set(problem "onnxruntime_c_api.h was not found")
+elseif(NOT EXISTS ${header})
+  message(FATAL_ERROR "DYT_ONNXRUNTIME_INCLUDE_DIR is set, but there is no ${header}")
+else()
+  file(STRINGS ${header} found REGEX "^#define ORT_API_VERSION [0-9]+")
+  string(REGEX MATCH "[0-9]+" found "${found}")
+  if(NOT found GREATER_EQUAL api_version)
+    set(problem "${header} is older than ONNX Runtime 1.${api_version}")
+  endif()
+endif()
+if(problem AND DYT_ONNXRUNTIME STREQUAL AUTO)
+  message(STATUS "dyt: no ONNX Runtime operators, since ${problem}")
+  return()
+elseif(problem)
+  message(FATAL_ERROR "DYT_ONNXRUNTIME is on, but ${problem}. Set DYT_ONNXRUNTIME_INCLUDE_DIR.")
+endif()
+message(STATUS "dyt: ONNX Runtime operators, with ${header}")
+
+add_library(dyt_onnxruntime MODULE kernel.cpp library.cpp)
+target_include_directories(dyt_onnxruntime SYSTEM PRIVATE ${DYT_ONNXRUNTIME_INCLUDE_DIR})
+target_compile_definitions(dyt_onnxruntime PRIVATE DYT_ORT_API_VERSION=${api_version})
+target_compile_options(dyt_onnxruntime PRIVATE ${DYT_FLAGS} -fopenmp-simd)
+target_link_libraries(dyt_onnxruntime PRIVATE dyt::dyt)
+if(APPLE)
+  target_link_options(dyt_onnxruntime PRIVATE LINKER:-exported_symbol,_RegisterCustomOps)
+  set(origin @loader_path)
+else()
+  # The runtime closes the library with each session, but what it registers is made only once.
+  target_link_options(dyt_onnxruntime PRIVATE
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
+  set(origin $ORIGIN)
+endif()
+if(BUILD_SHARED_LIBS)
+  set_target_properties(dyt_onnxruntime PROPERTIES INSTALL_RPATH ${origin})
+endif()
+
+if(DYT_PYTHON)
+  install(TARGETS dyt_onnxruntime LIBRARY DESTINATION dyt COMPONENT python)
+else()
+  include(GNUInstallDirs)
+  install(TARGETS dyt_onnxruntime LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()

@@ -4,6 +4,7 @@ import typer
 
 from dyt.cli.bench import bench
 from dyt.cli.convert import convert
+from dyt.cli.export import export
 from dyt.cli.info import info
 from dyt.cli.probe import probe
 
@@ -17,5 +18,6 @@ def _about() -> None:
 
 app.command()(probe)
 app.command()(convert)
+app.command()(export)
 app.command()(bench)
 app.command()(info)

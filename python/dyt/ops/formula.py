@@ -1,6 +1,7 @@
 """The layer as plain torch operations, for everything that the C++ kernel cannot serve."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch import Tensor
 Form = tuple[tuple[int, ...], bool, str]
 # Of x, alpha, weight, bias and shift.
 Gradients = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+# Takes the formula's place, and its arguments, while dyt.onnx traces a model for its operators.
+stand_in: ContextVar[Callable[..., Tensor] | None] = ContextVar("stand_in", default=None)
 
 _FAR = 2.0**30  # isru is exactly 1 from here on, and a larger square could overflow
 
@@ -36,6 +40,9 @@ def formula(
     form: Form,
 ) -> Tensor:
     """Like the kernel, this computes in float32 or wider, and rounds once to the dtype of x."""
+    # Dynamo cannot read a context variable.
+    if not torch.compiler.is_dynamo_compiling() and (other := stand_in.get()):
+        return other(x, alpha, weight, bias, shift, form)
     shape, channels_first, squash = form
     real = torch.promote_types(x.dtype, torch.float32)
 

@@ -1,0 +1,67 @@
+"""Exports a model to ONNX, and finds the operators that run DyT in ONNX Runtime."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dyt import _core
+from dyt.onnx.files import staged
+from dyt.trained.batches import check_model
+
+__all__ = ["export", "library_path"]
+
+
+def library_path() -> str:
+    """The library to pass to `onnxruntime.SessionOptions.register_custom_ops_library`.
+
+    Raises:
+        FileNotFoundError: dyt was built without it.
+    """
+    path = Path(_core.__file__).with_name("libdyt_onnxruntime.so")
+    if not path.is_file():
+        raise FileNotFoundError(
+            "this build of dyt has no operators for ONNX Runtime; install it again with "
+            "-C cmake.define.DYT_ONNXRUNTIME_INCLUDE_DIR=FOLDER, where FOLDER holds "
+            "onnxruntime_c_api.h (conda-forge's onnxruntime-cpp has it)"
+        )
+    return str(path)
+
+
+def export(
+    model: nn.Module,
+    example_inputs: Mapping[str, Any],
+    path: str | os.PathLike[str],
+    *,
+    fused: bool = False,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+) -> None:
+    """Writes the model, as it runs in eval mode, to an ONNX file. The model is not changed.
+
+    Args:
+        example_inputs: Keyword arguments. Each tensor becomes an input of that name, and any
+            other value a constant.
+        path: Its name ends in `.onnx`. Weights past 1.5 GB go beside it, in `NAME.onnx.data`.
+            An earlier file is replaced only once the new one is whole.
+        fused: Whether each DyT becomes one node, which needs the library of `library_path` to
+            run, and not standard operators. It is for float32.
+        dynamic_axes: For each input, the names of the axes that may have any size. By default
+            the first axis may, and the second of two or three, wherever the model allows it.
+
+    Raises:
+        ImportError: onnxscript is missing.
+        ValueError: An argument is wrong, or `fused` finds no DyT, or one of another dtype.
+        torch.onnx.OnnxExporterError: PyTorch cannot export this model.
+    """
+    check_model(model)
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ImportError("exporting needs onnxscript; install dyt with its extra onnx")
+    from dyt.onnx.tracing import save, trace
+
+    with staged(Path(path)) as draft:
+        save(trace(model, example_inputs, fused, dynamic_axes), draft)

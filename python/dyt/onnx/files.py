@@ -1,0 +1,49 @@
+"""A model's file, and its weights' file if it has one, appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+PRODUCER = "dyt"
+
+
+def weights_of(path: Path) -> Path:
+    return path.with_name(path.name + ".data")
+
+
+def is_ours(path: Path) -> bool:
+    """A model opens with two bytes of IR version, and then field 2, its producer's name."""
+    field = bytes([0x12, len(PRODUCER)]) + PRODUCER.encode()
+    with path.open("rb") as file:
+        return file.read(2 + len(field))[2:] == field
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A path of the same name to write to. What is there moves to `path` if no error is raised."""
+    # Both onnx and ONNX Runtime choose a format by the suffix.
+    if path.suffix != ".onnx":
+        raise ValueError(f"the output's name must end in .onnx, but is {path}")
+    for target in (path, weights_of(path)):
+        if target.exists() and not target.is_file():
+            raise ValueError(f"{target} exists and is not a file; choose another name")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="dyt-", suffix=".partial", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        for written in draft.parent.iterdir():
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
+        replaces_ours = path.exists() and is_ours(path)
+        if weights_of(draft).exists():
+            path.unlink(missing_ok=True)  # The old graph must never meet the new weights.
+            weights_of(draft).replace(weights_of(path))
+            draft.replace(path)
+        else:
+            draft.replace(path)
+            if replaces_ours:
+                weights_of(path).unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""Writes the nodes that bindings/onnxruntime runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from onnxscript import ir
+from torch import Tensor, nn
+
+from dyt.layer import DyT
+from dyt.ops.formula import Form
+
+DOMAIN = "dyt"
+VERSION = 1
+
+
+def check_dtypes(model: nn.Module) -> None:
+    """Ahead of the trace, since the exporter buries an error in pages of its own advice."""
+    for name, module in model.named_modules():
+        if isinstance(module, DyT) and module.alpha.dtype != torch.float32:
+            raise ValueError(
+                f"the fused operator is for float32, but {name or 'the layer'} is "
+                f"{module.alpha.dtype}; call .float() on the model, or export it unfused"
+            )
+
+
+def as_node(
+    x: Tensor,
+    alpha: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shift: Tensor | None,
+    form: Form,
+) -> Tensor:
+    """In a trace, the formula as one node."""
+    _, channels_first, squash = form
+    absent = torch.zeros(0, dtype=torch.float32, device=x.device)
+    inputs = [x, alpha, *(absent if tensor is None else tensor for tensor in (weight, bias, shift))]
+    for tensor in inputs:
+        if tensor.dtype != torch.float32:
+            raise ValueError(f"the fused operator is for float32, but a DyT got {tensor.dtype}")
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::DyT",
+        inputs,
+        {"squash": squash, "channels_first": int(channels_first)},
+        dtype=x.dtype,
+        shape=x.shape,
+        version=VERSION,
+    )
+
+
+def absorb_additions(graph: Any) -> None:
+    """Takes the residual before each DyT into its node, and the bias before that.
+
+    ONNX Runtime does the same for a LayerNormalization, but knows nothing of our nodes.
+    """
+    if not any(node.domain == DOMAIN for node in ir.traversal.RecursiveGraphIterator(graph)):
+        raise ValueError("the trace met no DyT, so there is nothing to fuse; convert the model")
+    for node in [node for node in graph if node.domain == DOMAIN]:
+        total, *parameters = node.inputs
+        addends = _addends(total)
+        # A computed parameter might depend on the sum.
+        if addends and all(_same_shape(a, total) for a in addends):
+            if all(_is_constant(parameter) for parameter in parameters):
+                _absorb(graph, node, *addends)
+    graph.sort()
+
+
+def _addends(value: Any) -> tuple[Any, ...]:
+    node = value.producer()
+    is_sum = node is not None and (node.domain, node.op_type) == ("", "Add")
+    return tuple(node.inputs) if is_sum else ()
+
+
+def _is_constant(value: Any) -> bool:
+    return ir.convenience.get_const_tensor(value) is not None
+
+
+def _same_shape(a: Any, b: Any) -> bool:
+    known = a.shape is not None and all(isinstance(n, int) or n.value for n in a.shape)
+    return bool(known and a.shape == b.shape)
+
+
+def _split_bias(node: Any, value: Any) -> tuple[Any, Any] | None:
+    """`value` as x + x_bias, where the node can take that bias and nothing else reads the sum."""
+    if node.attributes["channels_first"].value or len(value.uses()) > 1 or value.is_graph_output():
+        return None
+    given = [p.shape for p in node.inputs[2:4] if p.shape != [0]]
+    channels = [value.shape[-1]] if len(value.shape) else None
+    addends = _addends(value)
+    for x, bias in (addends, addends[::-1]) if addends and channels else ():
+        fits = all(shape == channels for shape in (bias.shape, *given))
+        if fits and _is_constant(bias) and _same_shape(x, value):
+            return x, bias
+    return None
+
+
+def _absorb(graph: Any, node: Any, x: Any, residual: Any) -> None:
+    total, *parameters = node.inputs
+    if _split_bias(node, x) is None and _split_bias(node, residual) is not None:
+        x, residual = residual, x
+    replaced = [node, total.producer()]
+    if split := _split_bias(node, x):
+        replaced.append(x.producer())
+    x, x_bias = split or (x, _absent(graph))
+    inputs = [x, *parameters, residual, x_bias]
+    fused = ir.Node(
+        DOMAIN, "AddDyT", inputs, node.attributes.values(), num_outputs=2, name=node.name
+    )
+    ir.convenience.replace_nodes_and_values(
+        graph, node, replaced, [fused], [node.outputs[0], total], fused.outputs
+    )
+
+
+def _absent(graph: Any) -> Any:
+    name = "dyt.absent"
+    if name not in graph.initializers:
+        empty = ir.tensor([], ir.DataType.FLOAT, name=name)
+        graph.register_initializer(
+            ir.Value(
+                name=name, const_value=empty, shape=empty.shape, type=ir.TensorType(empty.dtype)
+            )
+        )
+    return graph.initializers[name]
