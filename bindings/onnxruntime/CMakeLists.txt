@@ -11,8 +11,8 @@ if(NOT DYT_ONNXRUNTIME)
   return()
 endif()
 
-# The first with KernelContext_ParallelFor and shape inference. Every later runtime serves it.
-set(api_version 17)
+# The first that lets an output reuse an input's memory. Every later runtime serves it.
+set(api_version 18)
 
 find_path(DYT_ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h
   PATH_SUFFIXES onnxruntime onnxruntime/core/session DOC "The folder of onnxruntime_c_api.h")

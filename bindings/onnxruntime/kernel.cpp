@@ -99,7 +99,7 @@ dyt_shape shape_of(const Sizes& x, std::initializer_list<PerChannel> parameters,
           product(all.subspan(start + covered.size()))};
 }
 
-// dyt_add_forward with a third addend, for channels last.
+// dyt_add_forward with a third addend, for channels last. sum may be x, and y the residual.
 struct BiasedSum {
   const dyt_layer& layer;
   dyt_shape shape;
@@ -148,17 +148,19 @@ Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Signature& si
     int constant = 0;
     const OrtValue* value = nullptr;
     check(api, api.KernelInfoGetConstantInput_tensor(info, index, &constant, &value));
-    if (constant != 0) constants_[index].emplace(api, value);
+    if (constant != 0) constants_[index].emplace().look_at(api, value);
   }
+  for (std::size_t index = signature.inputs; index < kInputs; ++index) constants_[index].emplace();
 }
 
 void Kernel::compute(OrtKernelContext* raw) const {
   Context context(api_, raw);
-  std::array<Tensor, kInputs> fetched;
+  thread_local std::array<Tensor, kInputs> fetched;  // kept, so that a run allocates no sizes
   const auto input = [&](Input index) -> const Tensor& {
     if (const auto& constant = constants_[index]) return *constant;
-    if (index < signature_.inputs) fetched[index] = context.input(index);
-    return fetched[index];
+    Tensor& tensor = fetched[index];
+    tensor.look_at(api_, context.input(index));
+    return tensor;
   };
   const Tensor& x = input(kX);
   const Tensor& weight = input(kWeight);
@@ -178,7 +180,7 @@ void Kernel::compute(OrtKernelContext* raw) const {
   if (x_bias.given() && channels_first_) reject("x_bias needs channels_first to be 0");
   const dyt_shape shape =
       shape_of(x.sizes, {{"weight", weight}, {"bias", bias}, {"x_bias", x_bias}}, channels_first_);
-  const bool adds = signature_.inputs > kResidual;
+  const bool adds = signature_.adds();
   if (adds && residual.sizes != x.sizes) {
     reject("residual must have the shape of x, " + describe(x.sizes) + ", but has " +
            describe(residual.sizes));

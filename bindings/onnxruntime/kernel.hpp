@@ -4,7 +4,8 @@
 //     y, sum = AddDyT(x, alpha, weight, bias, shift, residual, x_bias)
 //
 // An empty tensor stands for an absent parameter. Nothing is optional in ONNX's own sense: shape
-// inference in ONNX Runtime 1.17 to 1.23 crashes on a custom node that skips an input or an output.
+// inference in ONNX Runtime 1.23, and earlier, crashes on a custom node that skips an input or an
+// output.
 #pragma once
 
 #include <array>
@@ -21,6 +22,8 @@ struct Signature {
   const char* name;
   std::size_t inputs;
   std::size_t outputs;
+
+  [[nodiscard]] bool adds() const { return inputs > kResidual; }
 };
 
 inline constexpr Signature kDyT{"DyT", kResidual, 1};

@@ -13,7 +13,8 @@ constexpr int kDomainVersion = 1;
 void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, std::size_t outputs) {
   OrtTensorTypeAndShapeInfo* x = nullptr;  // the context owns it
   check(api, api.ShapeInferContext_GetInputTypeShape(context, 0, &x));
-  const Sizes sizes = sizes_of(api, x);
+  Sizes sizes;
+  read_sizes(api, x, sizes);
   // An unknown rank arrives as 0, and a size with no value or name would go back as -1.
   if (sizes.empty()) return;
   std::vector<const char*> names(sizes.size());
@@ -24,6 +25,17 @@ void infer_shapes(const OrtApi& api, OrtShapeInferContext* context, std::size_t 
   for (std::size_t index = 0; index < outputs; ++index) {
     check(api, api.ShapeInferContext_SetOutputTypeShape(context, index, x));
   }
+}
+
+// An output may reuse the memory of an input that nothing else reads: y that of x, or with a
+// residual, sum that of x and y that of the residual.
+template <bool kAdds>
+std::size_t reusable(int** inputs, int** outputs) {
+  static int from[] = {kX, kResidual};
+  static int to[] = {kAdds ? 1 : 0, 0};
+  *inputs = from;
+  *outputs = to;
+  return kAdds ? 2 : 1;
 }
 
 class Operator : public OrtCustomOp {
@@ -61,6 +73,8 @@ class Operator : public OrtCustomOp {
         GetOutputType = [](Self, std::size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT; };
     GetInputCharacteristic =
         GetOutputCharacteristic = [](Self, std::size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetMayInplace = signature_.adds() ? reusable<true> : reusable<false>;
+    ReleaseMayInplace = [](int*, int*) {};
     GetInputMemoryType = [](Self, std::size_t) { return OrtMemTypeDefault; };
   }
 

@@ -37,26 +37,25 @@ OrtStatus* guarded(const OrtApi& api, const Body& body) noexcept {
   }
 }
 
-inline Sizes sizes_of(const OrtApi& api, const OrtTensorTypeAndShapeInfo* info) {
+inline void read_sizes(const OrtApi& api, const OrtTensorTypeAndShapeInfo* info, Sizes& sizes) {
   std::size_t rank = 0;
   check(api, api.GetDimensionsCount(info, &rank));
-  Sizes sizes(rank);
+  sizes.resize(rank);
   check(api, api.GetDimensions(info, sizes.data(), rank));
-  return sizes;
 }
 
 // A view of an input. The runtime has checked that it is float32.
 struct Tensor {
-  const float* data = nullptr;  // if it is empty
+  const float* data = nullptr;  // stays so if the tensor is empty
   Sizes sizes;
 
-  Tensor() = default;
-  Tensor(const OrtApi& api, const OrtValue* value) {
+  void look_at(const OrtApi& api, const OrtValue* value) {
     OrtTensorTypeAndShapeInfo* info = nullptr;
     check(api, api.GetTensorTypeAndShape(value, &info));
     const auto release = api.ReleaseTensorTypeAndShapeInfo;
     const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(release)> owned(info, release);
-    sizes = sizes_of(api, info);
+    read_sizes(api, info, sizes);
+    data = nullptr;
     if (std::ranges::count(sizes, 0) > 0) return;
     void* memory = nullptr;
     check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &memory));
@@ -71,10 +70,10 @@ class Context {
  public:
   Context(const OrtApi& api, OrtKernelContext* context) : api_(api), context_(context) {}
 
-  [[nodiscard]] Tensor input(std::size_t index) const {
+  [[nodiscard]] const OrtValue* input(std::size_t index) const {
     const OrtValue* value = nullptr;
     check(api_, api_.KernelContext_GetInput(context_, index, &value));
-    return {api_, value};
+    return value;
   }
 
   [[nodiscard]] float* output(std::size_t index, const Sizes& sizes) const {
