@@ -30,7 +30,7 @@ def export(
         for package in ("onnx", "onnxruntime", "onnxscript"):
             if importlib.util.find_spec(package) is None:
                 raise CommandError(
-                    f"{package} is missing; install dyt with its extras: pip install '.[cli,onnx]'"
+                    f"{package} is missing; exporting needs pip install 'dyt[cli,onnx]'"
                 )
         library = library_path() if fused else None
         output = output.expanduser()

@@ -1,10 +1,9 @@
-"""The work of `dyt export`: load a converted model, make up inputs, export, and compare."""
+"""The work of `dyt export`: load a converted model, export it, and compare the two."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import json
 import logging
 import shutil
@@ -19,16 +18,15 @@ from torch import Tensor
 
 import dyt.onnx
 from dyt.cli.errors import CommandError, causes, resource_problem
+from dyt.cli.export_inputs import LONGER, find_inputs
 from dyt.cli.memory import require_memory
 from dyt.cli.models import _quieten
 from dyt.cli.progress import stage
 from dyt.onnx.tracing import named_outputs
-from dyt.surgery import made_up_inputs, record
+from dyt.surgery import record
 from dyt.trained.batches import run
 
-Inputs = dict[str, Tensor]
-
-_KNOWN = {"input_ids", "decoder_input_ids", "pixel_values", "input_values", "input_features"}
+_OTHER_SIZES = ((3, LONGER), (1, 0.7))  # the batch, and the length as a share of the example's
 _USE_PYTHON = "load it with dyt.from_pretrained, and pass inputs of your own to dyt.onnx.export"
 # Of an output's largest value. Rounding costs about 1e-6, and a wrong graph far more than this.
 _TOLERANCE = 1e-3
@@ -69,9 +67,11 @@ def load_converted(folder: Path, destination: Path) -> Any:
 @torch.no_grad()
 def export_and_check(model: Any, path: Path, library: str | None) -> dict[str, Any]:
     """With a library the model is fused. Gives its inputs and outputs, and the largest error."""
-    shapes = _input_shapes(model)
+    inputs = find_inputs(model)
+    if inputs is None:
+        raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
     with stage("Exporting"), _exporter_tamed():
-        dyt.onnx.export(model, _random_inputs(model, shapes), path, fused=library is not None)
+        dyt.onnx.export(model, inputs.make(), path, fused=bool(library), dynamic_axes=inputs.axes)
     with stage("Checking"):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # It raises what it would log.
@@ -79,10 +79,7 @@ def export_and_check(model: Any, path: Path, library: str | None) -> dict[str, A
             options.register_custom_ops_library(library)
         try:
             session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-            errors = [
-                _error(model, session, _resized(shapes, session, batch, stretch))
-                for batch, stretch in ((3, 1.45), (1, 0.7))
-            ]
+            errors = [_error(model, session, inputs.make(*size)) for size in _OTHER_SIZES]
         except Exception as error:  # Its errors have no base class of their own.
             if not type(error).__module__.startswith("onnxruntime"):
                 raise
@@ -111,58 +108,7 @@ def _exporter_tamed() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _input_shapes(model: Any) -> dict[str, list[int]]:
-    """The example's shapes, from the first guess that the model accepts."""
-    for _, guess in itertools.islice(next(made_up_inputs.for_model(model)), 16):
-        shapes = {k: [2, *v.shape[1:]] for k, v in guess.items() if isinstance(v, Tensor)}
-        if not shapes.keys() <= _KNOWN:
-            continue
-        if "decoder_input_ids" in shapes:
-            shapes["decoder_input_ids"][1] -= 3  # so that nothing ties it to the encoder's length
-        if "input_ids" in shapes:
-            takes = made_up_inputs.argument_names(model.forward)
-            if "attention_mask" in takes:
-                shapes["attention_mask"] = shapes["input_ids"]
-            if "token_type_ids" in takes and getattr(model.config, "type_vocab_size", 0) > 1:
-                shapes["token_type_ids"] = shapes["input_ids"]
-        try:
-            run(model, _random_inputs(model, shapes))
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            if resource_problem(error):
-                raise
-            continue
-        return shapes
-    raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
-
-
-def _resized(
-    shapes: dict[str, list[int]], session: Any, batch: int, stretch: float
-) -> dict[str, list[int]]:
-    """Another batch, and another size on each axis that the exported model says may have one."""
-    resized = {}
-    for port in session.get_inputs():
-        rest = zip(shapes[port.name][1:], port.shape[1:], strict=True)
-        resized[port.name] = [batch, *(n if n == fixed else int(n * stretch) for n, fixed in rest)]
-    return resized
-
-
-def _random_inputs(model: Any, shapes: dict[str, list[int]]) -> Inputs:
-    generator = torch.Generator().manual_seed(0)
-    inputs = {}
-    for name, shape in shapes.items():
-        if name == "attention_mask":
-            inputs[name] = torch.ones(shape, dtype=torch.int64)
-            inputs[name][1:, -3:] = 0
-        elif name.endswith("_ids"):
-            words = 2 if name == "token_type_ids" else model.config.get_text_config().vocab_size
-            inputs[name] = torch.randint(words, shape, generator=generator)
-        else:
-            inputs[name] = torch.randn(shape, generator=generator)
-    return inputs
-
-
-def _error(model: Any, session: Any, shapes: dict[str, list[int]]) -> float:
-    inputs = _random_inputs(model, shapes)
+def _error(model: Any, session: Any, inputs: dict[str, Tensor]) -> float:
     found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
     worst = 0.0
     for (name, right), values in zip(named_outputs(run(model, inputs)).items(), found, strict=True):
@@ -173,6 +119,7 @@ def _error(model: Any, session: Any, shapes: dict[str, list[int]]) -> float:
             difference = (torch.from_numpy(values).double() - right.double()).abs().max()
             error = float(difference / right.double().abs().max().clamp(min=1e-30))
         if not error <= _TOLERANCE:  # NaN fails too
+            shapes = {key: tuple(tensor.shape) for key, tensor in inputs.items()}
             raise CommandError(
                 f"the exported model is wrong, so it was not kept: its {name} differs from "
                 f"PyTorch's by {error:.1e} of the largest value, on inputs of the shapes {shapes}"

@@ -61,9 +61,9 @@ def absorb_additions(graph: Any) -> None:
         total, *parameters = node.inputs
         addends = _addends(total)
         # A computed parameter might depend on the sum.
-        if addends and all(_same_shape(a, total) for a in addends):
-            if all(_is_constant(parameter) for parameter in parameters):
-                _absorb(graph, node, *addends)
+        constant = all(_is_constant(parameter) for parameter in parameters)
+        if constant and addends and all(_same_shape(addend, total) for addend in addends):
+            _absorb(graph, node, *addends)
     graph.sort()
 
 

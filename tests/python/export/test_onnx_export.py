@@ -1,4 +1,4 @@
-"""torch.onnx.export, dyt.onnx.export and dyt export. One file, so one process loads the exporter."""
+"""The three ways to export. They share a file so that one process loads the exporter."""
 
 import errno
 import importlib.util
@@ -7,6 +7,7 @@ import json
 import onnx
 import pytest
 import torch
+import transformers
 from layer_oracle import SQUASHES, assert_near, exact, random_layer
 from onnx_sessions import library, operators, run, session
 from torch import nn
@@ -14,6 +15,7 @@ from trained_models import build, command, error_line, save
 
 import dyt
 import dyt.onnx
+from dyt.cli.export_inputs import find_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -180,6 +182,34 @@ def test_the_command_writes_a_model_that_runs_alike(tmp_path, family, fused):
     assert [name for name in operators(path) if "." in name] == ["dyt.DyT", *["dyt.AddDyT"] * 2]
 
 
+@pytest.mark.parametrize(
+    ("family", "lengths"),
+    [
+        (
+            "t5",
+            {
+                "input_ids": "length",
+                "attention_mask": "length",
+                "decoder_input_ids": "decoder_length",
+            },
+        ),
+        ("wav2vec2", {"input_values": "length"}),
+        ("whisper", {"input_features": None, "decoder_input_ids": "decoder_length"}),
+    ],
+)
+def test_the_command_frees_the_lengths_that_a_model_can_vary(family, lengths):
+    if family == "whisper":
+        config = transformers.WhisperConfig(
+            d_model=12, encoder_layers=1, decoder_layers=1, max_source_positions=8
+        )
+        model = transformers.WhisperModel(config).eval()
+    else:
+        model = build(family)[0]
+    assert {
+        name: axes.get(1) or axes.get(2) for name, axes in find_inputs(model).axes.items()
+    } == lengths
+
+
 @pytest.fixture(scope="module")
 def vit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vit")
@@ -221,12 +251,12 @@ def test_an_earlier_export_is_replaced_only_when_asked_and_by_a_right_one(
     before = path.read_bytes()
     assert "pass --overwrite" in error_line(command(*arguments))
 
-    def fill_the_disk(model, inputs, draft, fused):
+    def fill_the_disk(model, inputs, draft, **options):
         draft.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def export_wrongly(model, inputs, draft, fused, export=dyt.onnx.export):
-        export(model, inputs, draft)
+    def export_wrongly(model, inputs, draft, export=dyt.onnx.export, **options):
+        export(model, inputs, draft, **options)
         model.classifier.bias.data += 1
 
     for fault, message in ((fill_the_disk, "disk is full"), (export_wrongly, "model is wrong")):
