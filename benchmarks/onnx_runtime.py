@@ -5,6 +5,7 @@ python benchmarks/onnx_runtime.py model ORIGINAL CONVERTED
 python benchmarks/onnx_runtime.py table RESULTS.json...
 """
 
+import itertools
 import json
 import sys
 import tempfile
@@ -27,14 +28,19 @@ from dyt.bench.results import Row, as_json, compare, using_threads
 from dyt.bench.timing import Job
 
 THREADS = (1, 2)
+ROUNDS = 25
 SHAPES = ((1, 384), (16, 384), (128, 384), (197, 768), (2048, 768), (1024, 4096))
 BATCHES = ((1, 16), (1, 128), (8, 128))
 # Layers in a row in one graph, as in MiniLM, so that the cost of starting a run is shared.
 DEPTH = 12
 FORM = {"domain": "dyt", "squash": "tanh", "channels_first": 0}
+# The runtime's own fusion of a norm with the additions before it is not always a gain. So a norm
+# is timed with that and without, and the faster counts.
+UNFUSED_NORM = "norm, additions apart"
+SPEEDUPS = {"standard": ("fused", ["standard"]), "norm": ("fused", ["norm", UNFUSED_NORM])}
 
 
-def open_session(model: bytes | Path, optimised: Path | None = None) -> Any:
+def open_session(model: bytes | Path, kind: str, optimised: Path | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = torch.get_num_threads()
@@ -43,7 +49,10 @@ def open_session(model: bytes | Path, optimised: Path | None = None) -> Any:
     # Its workers would spin on through the other jobs' turns.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.register_custom_ops_library(dyt.onnx.library_path())
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    disabled = ["SkipLayerNormFusion"] if kind == UNFUSED_NORM else []
+    return onnxruntime.InferenceSession(
+        model, options, ["CPUExecutionProvider"], disabled_optimizers=disabled
+    )
 
 
 def job_of(session: Any, inputs: dict[str, Tensor]) -> Job:
@@ -56,9 +65,9 @@ def job_of(session: Any, inputs: dict[str, Tensor]) -> Job:
     for port, array in zip(session.get_outputs(), results, strict=True):
         binding.bind_ortvalue_output(port.name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
 
-    def job() -> object:
+    def job(_: object = arrays) -> object:  # The binding does not keep the inputs alive.
         session.run_with_iobinding(binding)
-        return arrays, results
+        return results
 
     return job
 
@@ -75,10 +84,11 @@ def layer(kind: str, adds: bool, x: str, y: str) -> list[Any]:
     if kind == "norm" and adds:
         operands = [x, "residual", weight, bias, x_bias]
         return [node("SkipLayerNormalization", operands, [y], domain="com.microsoft")]
-    if kind == "norm":
-        return [node("LayerNormalization", [x, weight, bias], [y])]
-    steps = [("Add", x_bias), ("Add", "residual")] if adds else []
-    steps += [("Mul", alpha), ("Tanh",), ("Mul", weight), ("Add", bias)]  # type: ignore[list-item]
+    steps = [["Add", x_bias], ["Add", "residual"]] if adds else []
+    if kind == "standard":
+        steps += [["Mul", alpha], ["Tanh"], ["Mul", weight], ["Add", bias]]
+    else:
+        steps += [["LayerNormalization", weight, bias]]
     values = [x, *(f"{y}.{i}" for i in range(1, len(steps))), y]
     return [node(op, [values[i], *rest], [values[i + 1]]) for i, (op, *rest) in enumerate(steps)]
 
@@ -103,18 +113,18 @@ def chain(kind: str, adds: bool, shape: tuple[int, ...]) -> bytes:
     return bytes(helper.make_model(graph, ir_version=9, opset_imports=opsets).SerializeToString())
 
 
+def operator_jobs(adds: bool, shape: tuple[int, ...]) -> dict[str, Job]:
+    inputs = {name: torch.randn(shape) for name in ("x0", "residual")}
+    kinds = ["fused", "standard", "norm", *[UNFUSED_NORM] * adds]
+    return {kind: job_of(open_session(chain(kind, adds, shape), kind), inputs) for kind in kinds}
+
+
 def operator_rows() -> Iterator[Row]:
-    speedups = {"standard": ("fused", ["standard"]), "norm": ("fused", ["norm"])}
     for suite, adds in (("DyT", False), ("AddDyT", True)):
-        for rows, width in SHAPES:
-            inputs = {name: torch.randn(1, rows, width) for name in ("x0", "residual")}
-            for threads in THREADS:
-                with using_threads(threads):
-                    jobs = {
-                        kind: job_of(open_session(chain(kind, adds, (1, rows, width))), inputs)
-                        for kind in ("fused", "standard", "norm")
-                    }
-                    yield compare(suite, f"{rows} x {width}", torch.float32, jobs, speedups, 15)
+        for (rows, width), threads in itertools.product(SHAPES, THREADS):
+            with using_threads(threads):
+                jobs = operator_jobs(adds, (1, rows, width))
+                yield compare(suite, f"{rows} x {width}", torch.float32, jobs, SPEEDUPS, ROUNDS)
 
 
 def tokens(batch: int, length: int) -> dict[str, Tensor]:
@@ -126,37 +136,48 @@ def model_results(original: str, converted: str, folder: Path) -> dict[str, Any]
     student = dyt.from_pretrained(converted)
     models = {"norm": transformers.AutoModel.from_pretrained(original)}
     models |= {"standard": student, "fused": student}
-    nodes = {}
+    files = {kind: folder / f"{kind}.onnx" for kind in models}
     for kind, model in models.items():
-        dyt.onnx.export(model, tokens(2, 16), folder / f"{kind}.onnx", fused=kind == "fused")
-        open_session(folder / f"{kind}.onnx", folder / "optimised.onnx")
+        dyt.onnx.export(model, tokens(2, 16), files[kind], fused=kind == "fused")
+    files[UNFUSED_NORM] = files["norm"]
+    nodes = {}
+    for kind, file in files.items():
+        open_session(file, kind, folder / "optimised.onnx")
         graph = onnx.load(folder / "optimised.onnx").graph
         nodes[kind] = dict(sorted(Counter(node.op_type for node in graph.node).items()))
-    speedups = {"standard": ("fused", ["standard"]), "norm": ("fused", ["norm"])}
     rows = []
     for threads in THREADS:
         with using_threads(threads):
-            sessions = {kind: open_session(folder / f"{kind}.onnx") for kind in models}
+            sessions = {kind: open_session(file, kind) for kind, file in files.items()}
             for batch, length in BATCHES:
                 inputs = tokens(batch, length)
                 jobs = {kind: job_of(session, inputs) for kind, session in sessions.items()}
                 case = f"{batch} x {length}"
-                rows.append(compare("model", case, torch.float32, jobs, speedups, 41))
+                rows.append(compare("model", case, torch.float32, jobs, SPEEDUPS, ROUNDS))
     return as_json(rows) | {"optimised_nodes": nodes}
 
 
 def markdown(rows: list[dict[str, Any]]) -> Iterator[str]:
     for suite in dict.fromkeys(row["suite"] for row in rows):
         unit, per = ("ms", 1000) if suite == "model" else ("µs", DEPTH)
+        chosen = [row for row in rows if row["suite"] == suite]
+        peers = [peer for peer in ("norm", UNFUSED_NORM) if peer in chosen[0]["microseconds"]]
+        times = [f"{kind}, {unit}" for kind in ("fused", "standard", *peers)]
         yield table(
-            [suite, "threads", f"fused, {unit}", "over standard operators", "over the norm"],
+            [
+                suite,
+                "threads",
+                *times,
+                "speed-up over standard",
+                "over the faster norm" if peers[1:] else "over the norm",
+            ],
             [
                 [
-                    *(row["case"], row["threads"], time(row["microseconds"]["fused"], per)),
-                    *(ratio(row["speedups"][peer]) for peer in ("standard", "norm")),
+                    *(row["case"], row["threads"]),
+                    *(time(row["microseconds"][k], per) for k in ("fused", "standard", *peers)),
+                    *(ratio(row["speedups"][peer]) for peer in SPEEDUPS),
                 ]
-                for row in rows
-                if row["suite"] == suite
+                for row in chosen
             ],
         )
 

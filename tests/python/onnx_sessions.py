@@ -20,7 +20,8 @@ def session(model, *, fused, threads=1):
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     if fused:
-        options.register_custom_ops_library(library())
+        library()
+        options.register_custom_ops_library(dyt.onnx.library_path())
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
