@@ -259,7 +259,16 @@ def test_an_earlier_export_is_replaced_only_when_asked_and_by_a_right_one(
         export(model, inputs, draft, **options)
         model.classifier.bias.data += 1
 
-    for fault, message in ((fill_the_disk, "disk is full"), (export_wrongly, "model is wrong")):
+    def branch_on_values(model, inputs, draft, export=dyt.onnx.export, **options):
+        layer = dyt.DyT(4)
+        layer.register_forward_hook(lambda _, args, y: y if y.sum() > 0 else -y)
+        export(layer, X, draft)
+
+    for fault, message in (
+        (fill_the_disk, "disk is full"),
+        (export_wrongly, "model is wrong"),
+        (branch_on_values, "PyTorch cannot export this model: Could not guard"),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(dyt.onnx, "export", fault)
             assert message in error_line(command(*arguments, "--overwrite"))
