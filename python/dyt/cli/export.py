@@ -37,7 +37,7 @@ def export(
         _check_output(output, overwrite)
         from dyt.cli.exporting import export_and_check, load_converted, weight_bytes
 
-        weight_bytes(folder)  # A wrong folder is refused before any is made for the output.
+        weight_bytes(folder)  # refuses a wrong folder before one is made for the output
         with staged(output) as draft:
             found = export_and_check(load_converted(folder, draft.parent), draft, library)
             files = [output, weights_of(output)] if weights_of(draft).exists() else [output]

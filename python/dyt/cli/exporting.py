@@ -94,10 +94,14 @@ def export_and_check(model: Any, path: Path, library: str | None) -> dict[str, A
 
 @contextlib.contextmanager
 def _exporter_tamed() -> Iterator[None]:
-    """It warns of its own internals, and fails with pages of graph and advice."""
+    """It prints and warns of its own internals, and fails with pages of graph and advice."""
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stderr(io.StringIO()),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             warnings.simplefilter("ignore")
             yield
     except torch.onnx.OnnxExporterError as error:
