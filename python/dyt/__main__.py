@@ -7,7 +7,7 @@ def main() -> None:
     try:
         from dyt.cli import app
     except ModuleNotFoundError as error:
-        sys.exit(f"dyt: {error.name} is missing; install dyt with its extra: pip install '.[cli]'")
+        sys.exit(f"dyt: {error.name} is missing; the command line needs pip install 'dyt[cli]'")
     app()
 
 
