@@ -195,8 +195,7 @@ def draw_chart() -> None:
     figure.savefig(CHART, dpi=110)
 
 
-def main() -> None:
-    page = PAGE.read_text()
+def rewritten(page: str) -> str:
     for name, text in {
         "summary": summary(),
         "forward": against_norms("forward", ["four-line", "compiled four-line", "ONNX Runtime"]),
@@ -207,8 +206,14 @@ def main() -> None:
         "models": models(),
     }.items():
         before, start, rest = page.partition(f"<!-- {name} -->\n")
+        if "<!-- end -->" not in rest:
+            raise SystemExit(f"{PAGE} needs the lines <!-- {name} --> and <!-- end -->")
         page = before + start + text + "\n" + rest[rest.index("<!-- end -->") :]
-    PAGE.write_text(page)
+    return page
+
+
+def main() -> None:
+    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
     draw_chart()
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from enum import Enum
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -76,7 +77,7 @@ def bench(
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="The model's dtype.")] = Dtype.float32,
     mode: Annotated[
-        list[str] | None, typer.Option(help=f"For a model: only {' or '.join(models.MODES)}.")
+        list[str] | None, typer.Option(help=f"For a model: one of {', '.join(models.MODES)}.")
     ] = None,
     eager: Annotated[bool, typer.Option("--eager", help="Do not compile the model.")] = False,
     json_output: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -88,6 +89,10 @@ def bench(
                 raise ValueError("--mode, --eager and --dtype go with --model")
             comparisons = layers.comparisons(full=full)
         else:
+            if full:
+                raise ValueError("--full is for the layer alone, and does not go with --model")
+            if model.startswith((".", "/", "~")) and not Path(model).exists():
+                raise ValueError(f"{model} does not exist; pass a folder with a config.json")
             kind = getattr(torch, dtype.value)
             comparisons = models.comparisons(model, kind, compiled=not eager, modes=mode)
         rows = _run(list(comparisons), threads or [torch.get_num_threads()])

@@ -45,6 +45,9 @@ def _explain(error: Exception) -> str:
         return str(error)
     if problem := resource_problem(error):
         return problem
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        # transformers brings typer along, so the command can start without the rest of its extra.
+        return f"{error.name} is missing; run pip install 'dyt[cli]', or install that package"
     if isinstance(error, OSError) and error.strerror and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, (ValueError, OSError, FloatingPointError)):
