@@ -23,7 +23,10 @@ def public(module):
             yield f"{module.__name__}.{name}"
 
 
-NAMES = list(public(dyt))
+# These are public, though `import dyt` leaves them out.
+SUBPACKAGES = [info.name for info in pkgutil.iter_modules(dyt.__path__) if info.name == "onnx"]
+MODULES = [dyt, *(pkgutil.resolve_name(f"dyt.{name}") for name in SUBPACKAGES)]
+NAMES = list(dict.fromkeys(name for module in MODULES for name in public(module)))
 
 
 def signature(name, function):
