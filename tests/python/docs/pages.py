@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FOLDERS = r"(\.ci|benchmarks|bindings|cmake|docs|examples|include|python|src|studies|tests|tools)"
 _PARSER = MarkdownIt("commonmark").enable("table")
 
 

@@ -28,7 +28,9 @@ def run(*words):
 
 def make_recipe(*arguments):
     """What make would run, once the environment is set up."""
-    return run("make", "-s", "-n", "-C", ROOT, "-o", ".venv/dyt.stamp", *arguments)
+    return run(
+        "make", "--no-print-directory", "-n", "-C", ROOT, "-o", ".venv/dyt.stamp", *arguments
+    )
 
 
 def run_block(text):

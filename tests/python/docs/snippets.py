@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 from docs import shell, stand_ins
-from docs.pages import ROOT, blocks, commands, logical_lines
+from docs.pages import FOLDERS, ROOT, blocks, commands, logical_lines
 
 _COMPILERS = {"c": ("CC", "cc", "-std=c11"), "cpp": ("CXX", "c++", "-std=c++20")}
 _LANGUAGES = ("python", "sh", "json", "text", *_COMPILERS)
 _ONLY_QUOTED = ("cmake",)
-_NOT_IN_A_CLONE = shutil.ignore_patterns(".*", "build", "dist", "shared", "wheels", "__pycache__")
 _HUB_NAME = re.compile(
     r"""(?:from_pretrained\(\s*["']|dyt (?:probe|convert) )(\w[\w.-]*/[\w.-]+)"""
 )
@@ -49,10 +48,19 @@ def needs_hub(page):
     )
 
 
+def _copy_checkout(scratch):
+    """Without the builds, environments and models that may lie about in it."""
+    for path in ROOT.iterdir():
+        if re.fullmatch(FOLDERS, path.name):
+            shutil.copytree(path, scratch / path.name, ignore=shutil.ignore_patterns("__pycache__"))
+        elif path.name in ("CMakeLists.txt", "LICENSE"):
+            shutil.copy(path, scratch)
+
+
 def run_page(page, scratch):
     """In a copy of the checkout, so that a command may name its files, and rewrite them."""
     if own_blocks(page, "sh"):
-        shutil.copytree(ROOT, scratch, ignore=_NOT_IN_A_CLONE, dirs_exist_ok=True)
+        _copy_checkout(scratch)
     namespace, printed = {"__name__": "__main__"}, io.StringIO()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(scratch)

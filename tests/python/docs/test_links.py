@@ -6,9 +6,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 from docs import stand_ins
-from docs.pages import PAGES, ROOT, anchors, code_spans, links, page_name
-
-FOLDERS = r"(\.ci|benchmarks|bindings|cmake|examples|include|python|src|studies|tests|tools)"
+from docs.pages import FOLDERS, PAGES, ROOT, anchors, code_spans, links, page_name
 
 
 def local_links(page):
