@@ -81,6 +81,14 @@ def test_the_command_line_reference_has_each_environment_variable():
     assert variables - words_in_code((ROOT / "docs/cli.md").read_text("utf-8")) == set()
 
 
+def test_the_c_reference_has_each_function():
+    headers = [file for file in (ROOT / "include/dyt").glob("*.h") if file.name != "cuda.h"]
+    declarations = "".join(file.read_text("utf-8") for file in headers)
+    functions = set(re.findall(r"^DYT_API [^(]*?(\w+)\(", declarations, re.MULTILINE))
+    assert "dyt_forward" in functions
+    assert functions - words_in_code((ROOT / "docs/cpp.md").read_text("utf-8")) == set()
+
+
 def test_the_manual_has_each_cmake_option():
     files = [ROOT / "CMakeLists.txt", *ROOT.glob("bindings/*/CMakeLists.txt")]
     build = "".join(file.read_text() for file in files)
