@@ -101,7 +101,7 @@ def test_the_manual_has_each_cmake_option():
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_names_commands_and_flags_in_the_text_exist(page):
     for span in code_spans(page):
-        if name := re.match(r"dyt(\.(?!(h|hpp|pc)\b)\w+)+", span):
+        if name := re.match(r"dyt(\.(?!(h|hpp|lock|pc)\b)\w+)+", span):
             pkgutil.resolve_name(name[0])
         elif words := re.match(r"dyt ([a-z]+)(.*)", span):
             assert words[1] in COMMANDS, span
