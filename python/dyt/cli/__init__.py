@@ -1,7 +1,10 @@
 """The command line. Each command is a module that imports its heavy libraries when it runs."""
 
+from typing import Annotated
+
 import typer
 
+import dyt
 from dyt.cli.bench import bench
 from dyt.cli.convert import convert
 from dyt.cli.export import export
@@ -11,8 +14,18 @@ from dyt.cli.probe import probe
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dyt {dyt.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _about() -> None:
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
     """Transformers without normalisation: y = weight * tanh(alpha * x) + bias."""
 
 

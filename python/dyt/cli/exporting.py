@@ -20,7 +20,7 @@ import dyt.onnx
 from dyt.cli.errors import CommandError, causes, resource_problem
 from dyt.cli.export_inputs import LONGER, find_inputs
 from dyt.cli.memory import require_memory
-from dyt.cli.models import _quieten
+from dyt.cli.models import quieten
 from dyt.cli.progress import stage
 from dyt.onnx.tracing import named_outputs
 from dyt.surgery import record
@@ -60,7 +60,7 @@ def load_converted(folder: Path, destination: Path) -> Any:
             f"the disk is too full: the model needs {size / 1e6:,.0f} MB, and "
             f"{free / 1e6:,.0f} MB are free"
         )
-    _quieten()
+    quieten()
     return dyt.from_pretrained(folder, dtype=torch.float32)
 
 

@@ -72,7 +72,7 @@ def choose_device(name: str | None) -> torch.device:
 
 def load(name: str, device: torch.device, *, copies: float) -> Subject:
     """`copies` is how many times the model's size the work will take in memory."""
-    _quieten()
+    quieten()
     try:
         return _load(name, device, copies)
     except CommandError:
@@ -173,7 +173,7 @@ def _why_not(name: str, error: Exception) -> str:
     return f"cannot load {name}: {str(error).strip().splitlines()[0] if str(error) else names}"
 
 
-def _quieten() -> None:
+def quieten() -> None:
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         transformers.logging.set_verbosity_error()
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

@@ -1,8 +1,10 @@
 """The slips that a newcomer makes get advice."""
 
+import re
 import sys
 
 import pytest
+from docs.pages import ROOT
 from trained_models import command, error_line
 
 from dyt.__main__ import main
@@ -24,3 +26,9 @@ def test_with_part_of_the_extra_it_says_the_same(monkeypatch):
 def test_bench_names_a_missing_folder_and_an_option_that_would_do_nothing(tmp_path):
     assert "does not exist" in error_line(command("bench", "--model", tmp_path / "absent"))
     assert "--full" in error_line(command("bench", "--model", tmp_path, "--full"))
+
+
+def test_the_version_is_that_of_the_cmake_project():
+    version = re.search(r"project\(dyt VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
+    result = command("--version")
+    assert (result.exit_code, result.stdout) == (0, f"dyt {version}\n")
