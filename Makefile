@@ -12,7 +12,7 @@ export UV_DEFAULT_INDEX ?= $(or $(PIP_INDEX_URL),$(shell $(PYTHON) -m pip config
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python
 BUILD_TOOLS := scikit-build-core nanobind apache-tvm-ffi cmake ninja
 SOURCES := CMakeLists.txt $(shell find cmake include src bindings python -type f -not -path '*/__pycache__/*')
-CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.h' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 # One CMake build serves the package and the C++ tests.
 BUILD := build/venv
 
