@@ -78,8 +78,7 @@ struct Problem {
     const double error = dtype == DYT_BFLOAT16 && which == DYT_TANH ? 8e-5 : arithmetic_error();
     expect_each([&](std::int64_t i, std::int64_t c) {
       const double y = w(c) * squash(which, argument(input[i])) + (has_bias ? bias[c] : 0);
-      require_near(out[i], y, 0.51 * step(dtype, y) + error * (std::abs(w(c)) + std::abs(y)), "y",
-                   i);
+      require_near(out[i], y, once_rounded(y, error * (std::abs(w(c)) + std::abs(y))), "y", i);
     });
   }
 
@@ -111,7 +110,7 @@ struct Problem {
       of_weight[c].add(other[i] * squash(which, argument(x[i])), other[i]);
       of_bias[c].add(other[i], other[i]);
       const double dx = alpha[0] * du;
-      require_near(out[i], dx, 0.51 * step(dtype, dx) + arithmetic_error() * std::abs(gw), "dx", i);
+      require_near(out[i], dx, once_rounded(dx, arithmetic_error() * std::abs(gw)), "dx", i);
     });
     const auto match = [&](const char* name, bool present, const Array& actual, std::int64_t c,
                            const Sum& total) {
@@ -152,6 +151,10 @@ struct Problem {
 
  private:
   [[nodiscard]] double arithmetic_error() const { return dtype == DYT_FLOAT64 ? 4e-15 : 1e-6; }
+  // The error may take a value past a power of two, where the steps are twice as long.
+  [[nodiscard]] double once_rounded(double exact, double error) const {
+    return error + 0.51 * step(dtype, std::abs(exact) + error);
+  }
   [[nodiscard]] double w(std::int64_t channel) const { return has_weight ? weight[channel] : 1; }
   [[nodiscard]] double argument(double input) const { return alpha[0] * input + shift[0]; }
 
