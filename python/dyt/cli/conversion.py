@@ -25,7 +25,7 @@ from dyt.report import figures
 from dyt.report.page import write_json
 from dyt.surgery import find_norms, make_dyt, replace_norms
 from dyt.surgery.choices import select
-from dyt.trained.batches import run
+from dyt.trained.batches import run, sent_to
 from dyt.trained.calibration import norms_to_replace
 from dyt.trained.distillation import Distiller, Step
 from dyt.trained.outputs import read_output
@@ -163,7 +163,7 @@ class Conversion:
 
     def _record(self, student: nn.Module, position: Step) -> dict[str, Any]:
         layers = {n: m for n, m in student.named_modules() if isinstance(m, dyt.DyT)}
-        norms = find_norms(self.original, self._batches[0])
+        norms = find_norms(self.original, sent_to(self.original, self._batches[0]))
         asked = select("keep", self._keep, norms, self.original)
         return {
             "version": FORMAT_VERSION,

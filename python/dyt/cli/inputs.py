@@ -15,6 +15,7 @@ from dyt.cli.progress import say
 from dyt.data.datasets import Dataset, Inputs, Labelled, Media, RunningText, Texts
 from dyt.data.files import find_files, fingerprint
 from dyt.data.text_files import read_texts
+from dyt.trained.batches import sent_to
 
 # Tokens and pictures in a batch. On a CPU many small steps teach more than a few large ones.
 _CPU_BATCH = (512, 4)
@@ -72,9 +73,10 @@ class _WithDecoder(Dataset):
     def _complete(self, inputs: Inputs) -> Inputs:
         model = self._model
         if "input_ids" not in inputs:
-            moved = {key: value.to(model.device) for key, value in inputs.items()}
             written = model.generate(
-                **moved, max_new_tokens=_TRANSCRIPT_TOKENS, return_dict_in_generate=True
+                **sent_to(model, inputs),
+                max_new_tokens=_TRANSCRIPT_TOKENS,
+                return_dict_in_generate=True,
             )
             return {**inputs, "decoder_input_ids": written["sequences"].cpu()}
         ids = inputs["input_ids"]

@@ -54,9 +54,14 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 
 
-def run(model: nn.Module, batch: Batch) -> Any:
+def sent_to(model: nn.Module, batch: Batch) -> dict[str, Any]:
+    """The batch, with its tensors on the model's device."""
     device = device_of(model)
-    inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
+
+
+def run(model: nn.Module, batch: Batch) -> Any:
+    inputs = sent_to(model, batch)
     uses_cache = getattr(getattr(model, "config", None), "use_cache", False)
     if uses_cache and "use_cache" in inspect.signature(model.forward).parameters:
         inputs.setdefault("use_cache", False)

@@ -18,7 +18,15 @@ from dyt.ops.checks import check_squash
 from dyt.surgery import Norm, find_norms, make_dyt, replace_norms
 from dyt.surgery.choices import Selection, select
 from dyt.trained import curves
-from dyt.trained.batches import Batch, check_model, checked, device_of, evaluating, run_watched
+from dyt.trained.batches import (
+    Batch,
+    check_model,
+    checked,
+    device_of,
+    evaluating,
+    run_watched,
+    sent_to,
+)
 from dyt.trained.lockstep import Pass
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -65,7 +73,7 @@ def calibrate(
 
 def norms_to_replace(model: nn.Module, batch: Batch, keep: Selection) -> list[Norm]:
     """Every LayerNorm and RMSNorm for which a DyT can stand, less those that `keep` names."""
-    norms = find_norms(model, batch)
+    norms = find_norms(model, sent_to(model, batch))
     kept = select("keep", keep, norms, model)
     chosen = [n for n in norms if n.kind in curves.KINDS and n.convertible and n not in kept]
     if not chosen:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dyt.ops.formula import SQUASHES
 from dyt.surgery import Norm, find_norms
 from dyt.trained import curves
-from dyt.trained.batches import Batch, check_model, checked, evaluating, run_watched
+from dyt.trained.batches import Batch, check_model, checked, evaluating, run_watched, sent_to
 
 FORMAT_VERSION = 1
 _SAMPLE_TOKENS = 48
@@ -130,7 +130,7 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     check_model(model)
     remaining = checked(batches)
     first = next(remaining)
-    norms = find_norms(model, _one_example(first))
+    norms = find_norms(model, sent_to(model, _one_example(first)))
     watchers = [_Watcher(norm) for norm in norms if _has_curve(norm)]
     if not watchers:
         raise ValueError(f"{type(model).__name__} has no LayerNorm or RMSNorm to probe")

@@ -1,14 +1,19 @@
 """Whole models on a card. The oracle is the same work on the CPU."""
 
 import copy
+import json
 import os
 
 import pytest
 import torch
-from model_zoo import tiny_llama, tokens
-from trained_models import Stack, batches
 
 import dyt
+
+pytest.importorskip("transformers")
+pytest.importorskip("typer")
+
+from model_zoo import tiny_llama, tokens
+from trained_models import Stack, batches, command, save
 
 pytestmark = pytest.mark.skipif("DYT_TEST_CORE" in os.environ, reason="needs a card")
 
@@ -43,8 +48,13 @@ def test_a_model_converted_on_the_card_trains_as_on_the_cpu(autocast, tolerance)
     assert readings == pytest.approx(right_readings, rel=tolerance, abs=0.02)
 
 
+def test_probing_finds_the_curves_that_it_finds_on_the_cpu():
+    found, right = (dyt.probe(model, batches()) for model in (Stack().cuda(), Stack()))
+    assert [norm.std for norm in found] == pytest.approx([norm.std for norm in right], rel=1e-4)
+
+
 def test_calibration_finds_the_values_that_it_finds_on_the_cpu():
-    found = dyt.calibrate(Stack().cuda(), on_card(batches()))
+    found = dyt.calibrate(Stack().cuda(), batches())  # The batches may stay on the CPU.
     right = dyt.calibrate(Stack(), batches())
     assert all(parameter.is_cuda for parameter in found.parameters())
     torch.testing.assert_close(found.cpu().state_dict(), right.state_dict(), rtol=1e-3, atol=1e-3)
@@ -68,3 +78,14 @@ def test_folding_leaves_the_output_unchanged():
     dyt.fold(model, example)
     assert all(norm.weight is None for norm in model.norms)
     torch.testing.assert_close(model(**unseen), before, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_the_command_takes_the_card_and_its_model_loads_on_the_cpu(tmp_path, family):
+    source, out = save(family, tmp_path / "model"), tmp_path / "out"
+    result = command("convert", source, "-o", out, "--minutes", 0.01, "--json")
+    assert result.exit_code == 0, result.output
+    record, model = json.loads(result.stdout), dyt.from_pretrained(out)
+    assert record["device"].startswith("cuda")
+    alphas = {name: model.get_submodule(name).alpha.item() for name in record["replaced"]}
+    assert alphas == {name: layer["alpha"] for name, layer in record["replaced"].items()}
