@@ -39,7 +39,12 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return _formula_gradients(dy, saved, ctx.form)
 
 
-class DyTFunction(torch.autograd.Function):
+class _Function(torch.autograd.Function):
+    # Older torch wraps this in microseconds of Python for torch.func, which never gets here.
+    apply = vars(torch._C._FunctionBase)["apply"]
+
+
+class DyTFunction(_Function):
     @staticmethod
     def forward(ctx: Any, done: tuple[Tensor, Form], *inputs: Tensor | None) -> Tensor:
         y, ctx.form = done
@@ -51,7 +56,7 @@ class DyTFunction(torch.autograd.Function):
         return None, *_gradients(ctx, dy)
 
 
-class SumFunction(torch.autograd.Function):
+class SumFunction(_Function):
     """x + residual, as the fused kernel computed it."""
 
     @staticmethod
