@@ -195,8 +195,18 @@ def draw_chart() -> None:
     figure.savefig(CHART, dpi=110)
 
 
+def filled(page: str, tables: dict[str, str]) -> str:
+    """The page with each table between its markers."""
+    for name, text in tables.items():
+        before, start, rest = page.partition(f"<!-- {name} -->\n")
+        if "<!-- end -->" not in rest:
+            raise SystemExit(f"the page needs the lines <!-- {name} --> and <!-- end -->")
+        page = before + start + text + "\n" + rest[rest.index("<!-- end -->") :]
+    return page
+
+
 def rewritten(page: str) -> str:
-    for name, text in {
+    tables = {
         "summary": summary(),
         "forward": against_norms("forward", ["four-line", "compiled four-line", "ONNX Runtime"]),
         "training": against_norms("forward + backward", []),
@@ -204,12 +214,8 @@ def rewritten(page: str) -> str:
         "core": core(),
         "back ends": backends(),
         "models": models(),
-    }.items():
-        before, start, rest = page.partition(f"<!-- {name} -->\n")
-        if "<!-- end -->" not in rest:
-            raise SystemExit(f"{PAGE} needs the lines <!-- {name} --> and <!-- end -->")
-        page = before + start + text + "\n" + rest[rest.index("<!-- end -->") :]
-    return page
+    }
+    return filled(page, tables)
 
 
 def main() -> None:

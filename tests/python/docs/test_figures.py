@@ -1,12 +1,59 @@
-"""The benchmarks' tables are those of their results. The studies test their own pages."""
+"""The benchmarks that the manual names run, and its tables are those of their results.
 
-import runpy
+The studies test their own pages.
+"""
 
+import importlib
+import json
+import sys
+
+import pytest
+import trained_models
 from docs.pages import ROOT
 
+from dyt.bench import timing
 
-def test_the_performance_page_shows_the_committed_results():
-    report = runpy.run_path(str(ROOT / "benchmarks/report.py"))
-    page = (ROOT / "docs/performance.md").read_text("utf-8")
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    yield importlib.import_module
+    for file in (ROOT / "benchmarks").glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+@pytest.mark.parametrize("name", ["report", "gpu_report"])
+def test_the_page_shows_the_committed_results(script, name):
+    report = script(name)
+    page = report.PAGE.read_text("utf-8")
     stale = page.replace("<!-- end -->", "| a stale row |\n<!-- end -->")
-    assert report["rewritten"](stale) == page != stale
+    assert report.rewritten(stale) == page != stale
+
+
+def test_the_onnx_page_shows_the_committed_results(script, capsys):
+    results = sorted((ROOT / "benchmarks/results").glob("onnx_*.json"))
+    script("onnx_runtime").main(["table", *map(str, results)])
+    tables = capsys.readouterr().out.strip().split("\n\n")
+    page = (ROOT / "docs/onnx.md").read_text("utf-8")
+    assert [table in page for table in tables] == [True] * 3
+
+
+def test_the_gain_of_folding_is_timed_beside_a_control(script, monkeypatch, tmp_path):
+    gain = script("fold_gain")
+    tiny = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    monkeypatch.setattr(
+        gain, "MODELS", {name: (kind, tiny) for name, (kind, _) in gain.MODELS.items()}
+    )
+    monkeypatch.setattr(gain, "ROUNDS", 2)
+    monkeypatch.setattr(timing, "_BATCH_SECONDS", 1e-9)
+    monkeypatch.setattr(sys, "argv", ["fold_gain.py", "models", str(tmp_path / "gain.json")])
+    gain.main()
+    rows = json.loads((tmp_path / "gain.json").read_text())["rows"]
+    assert [set(row["speedups"]) for row in rows] == [{"folded", "control"}] * 4
+
+
+def test_the_error_of_folding_is_near_each_dtypes_own(script, tmp_path, capsys):
+    script("fold_error").main(str(trained_models.save("llama", tmp_path)))
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    folded = {dtype: float(error) for dtype, _, _, error, _ in rows}
+    assert 0 < folded["float32"] < 1e-4 < folded["float16"] < folded["bfloat16"] < 0.1
