@@ -69,6 +69,7 @@ def main() -> None:
         gather = StateDictOptions(full_state_dict=True, cpu_offload=True)
         weights = get_model_state_dict(model, options=gather)
         model.save_pretrained(options.output, state_dict=weights, is_main_process=is_first)
+    dist.barrier()  # A gloo thread that is still at work when Python exits aborts the process.
     dist.destroy_process_group()
 
 

@@ -216,4 +216,5 @@ if __name__ == "__main__":
         except (Exception, pytest.fail.Exception):
             outcomes[scenario.__name__] = traceback.format_exc()
     (FOLDER / f"rank{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+    dist.barrier()  # A gloo thread that is still at work when Python exits aborts the process.
     dist.destroy_process_group()
