@@ -49,7 +49,7 @@ def from_pretrained(
     """
     path = os.fspath(path)
     download = {name: options[name] for name in _DOWNLOAD_OPTIONS if name in options}
-    settings = _read_config(path, download)
+    settings = read_config(path, download)
     if record.KEY not in settings:
         raise ValueError(
             f"{path} has no DyT record in its config.json: it is not a converted model. Load it "
@@ -91,7 +91,7 @@ def fetch(path: str, name: str, download: dict[str, Any]) -> Path | None:
         raise OSError(f"{path} is not a folder, and the Hub did not give it: {error}") from error
 
 
-def _read_config(path: str, download: dict[str, Any]) -> dict[str, Any]:
+def read_config(path: str, download: dict[str, Any]) -> dict[str, Any]:
     file = fetch(path, "config.json", download)
     if file is None:
         raise FileNotFoundError(f"{path} has no config.json; pass what save_pretrained wrote")

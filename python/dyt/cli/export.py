@@ -37,9 +37,9 @@ def export(
         _check_output(output, overwrite)
         from dyt.cli.exporting import export_and_check, load_converted, weight_bytes
 
-        weight_bytes(folder)  # refuses a wrong folder before one is made for the output
+        size = weight_bytes(folder)  # refuses a wrong folder before one is made for the output
         with staged(output) as draft:
-            found = export_and_check(load_converted(folder, draft.parent), draft, library)
+            found = export_and_check(load_converted(folder, size, draft.parent), draft, library)
             files = [output, weights_of(output)] if weights_of(draft).exists() else [output]
             _check_output(output, overwrite)  # Another run may have ended meanwhile.
         record = {"version": VERSION, "files": list(map(str, files)), "library": library, **found}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import logging
 import shutil
 import warnings
@@ -22,6 +21,7 @@ from dyt.cli.export_inputs import LONGER, find_inputs
 from dyt.cli.memory import require_memory
 from dyt.cli.models import quieten
 from dyt.cli.progress import stage
+from dyt.hub import read_config
 from dyt.onnx.tracing import named_outputs
 from dyt.surgery import record
 from dyt.trained.batches import run
@@ -36,14 +36,10 @@ _COPIES = 3
 
 def weight_bytes(folder: Path) -> int:
     """Refuses what is not the folder of a converted transformers model."""
-    config = folder / "config.json"
-    if not config.is_file():
+    if not (folder / "config.json").is_file():  # It must not be taken for a name on the Hub.
         problem = "has no config.json" if folder.is_dir() else "is not a folder"
         raise CommandError(f"{folder} {problem}; pass one that dyt convert wrote")
-    try:
-        settings = dict(json.loads(config.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise CommandError(f"{config} is cut short or damaged: {error}") from None
+    settings = read_config(str(folder), {})
     if record.KEY not in settings:
         raise CommandError(f"{folder} is not a converted model; run dyt convert on it first")
     if "_diffusers_version" in settings:
@@ -52,8 +48,7 @@ def weight_bytes(folder: Path) -> int:
     return widening * sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
-def load_converted(folder: Path, destination: Path) -> Any:
-    size = weight_bytes(folder)
+def load_converted(folder: Path, size: int, destination: Path) -> Any:
     require_memory(str(folder), _COPIES * size, torch.device("cpu"))
     if size > (free := shutil.disk_usage(destination).free):
         raise CommandError(
