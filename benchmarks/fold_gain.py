@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import dyt
 from dyt.bench.models import build, example_inputs
+from dyt.bench.peers import onnx_options
 from dyt.bench.results import Row, as_json, compare
 from dyt.bench.timing import Job
 
@@ -42,14 +43,10 @@ def in_onnx_runtime(module: nn.Module, x: Tensor) -> Job:
     """Exported to standard operators."""
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # An idle session's threads would spin on the cores of the one being timed.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/model.onnx"
         torch.onnx.export(module.eval(), (x,), path, input_names=["x"], verbose=False)
-        session = onnxruntime.InferenceSession(path, options)
+        session = onnxruntime.InferenceSession(path, onnx_options())
     return partial(session.run, None, {"x": x.numpy()})
 
 

@@ -24,6 +24,7 @@ from torch import Tensor
 
 import dyt
 import dyt.onnx
+from dyt.bench.peers import onnx_options
 from dyt.bench.results import Row, as_json, compare, using_threads
 from dyt.bench.timing import Job
 
@@ -41,13 +42,10 @@ SPEEDUPS = {"standard": ("fused", ["standard"]), "norm": ("fused", ["norm", UNFU
 
 
 def open_session(model: bytes | Path, kind: str, optimised: Path | None = None) -> Any:
-    options = onnxruntime.SessionOptions()
+    options = onnx_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
     options.optimized_model_filepath = str(optimised or "")
-    # Its workers would spin on through the other jobs' turns.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.register_custom_ops_library(dyt.onnx.library_path())
     disabled = ["SkipLayerNormFusion"] if kind == UNFUSED_NORM else []
     return onnxruntime.InferenceSession(

@@ -43,6 +43,17 @@ def installed(*packages: str) -> bool:
     return all(importlib.util.find_spec(package) for package in packages)
 
 
+def onnx_options() -> Any:
+    """For an ONNX Runtime session that is timed in turns with other jobs, on as many threads."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its workers would spin on through the other jobs' turns.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 def onnx_layer_norm(x: Tensor) -> Job:
     """ONNX Runtime's LayerNormalization of a float32 matrix, into an output bound beforehand."""
     import onnxruntime
@@ -55,11 +66,7 @@ def onnx_layer_norm(x: Tensor) -> Job:
     node = helper.make_node("LayerNormalization", ["x", "w", "b"], ["y"])
     graph = helper.make_graph([node], "norm", port("x"), port("y"), constants)
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its workers would spin on through the other jobs' turns.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), onnx_options())
     arrays = x.numpy(), torch.zeros_like(x).numpy()
     binding = session.io_binding()
     binding.bind_cpu_input("x", arrays[0])
