@@ -20,6 +20,20 @@ def tensors_in(tree: object) -> list[Tensor]:
     return [t for item in tree for t in tensors_in(item)] if isinstance(tree, (tuple, list)) else []
 
 
+def storage_of(tensor: Tensor) -> object:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # sparse tensors and some subclasses have none
+        return _NO_STORAGE
+
+
+class _NoStorage:
+    pass
+
+
+_NO_STORAGE = _NoStorage()
+
+
 def _map(tree: Any, function: Callable[[Tensor], Any]) -> Any:
     if isinstance(tree, (tuple, list)):
         return tuple(_map(item, function) for item in tree)

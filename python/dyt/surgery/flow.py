@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dyt.surgery.dry_run import Executor, tensors_in
+from dyt.surgery.dry_run import Executor, storage_of, tensors_in
 from dyt.surgery.modes import undisturbed, unfused
+from dyt.surgery.snapshot import leaving_no_mark
 
 _OPERATIONS = {
     "linear": "addmm linear _grouped_mm grouped_mm_fallback _int_mm _scaled_mm addmv mv",
@@ -92,23 +93,9 @@ def trace(
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 stack.callback(module.register_forward_hook(recorder.name_table).remove)
-        with unfused(), undisturbed(model), recorder:
+        with leaving_no_mark(model), unfused(), undisturbed(model), recorder:
             (model if stand_in is None else stand_in)(**inputs)
     return recorder.flow
-
-
-def storage_of(tensor: Tensor) -> object:
-    try:
-        return tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and some subclasses have none
-        return _NO_STORAGE
-
-
-class _NoStorage:
-    pass
-
-
-_NO_STORAGE = _NoStorage()
 
 
 def _real_tensors(tree: object) -> list[Tensor]:

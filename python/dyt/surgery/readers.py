@@ -20,9 +20,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.layer import DyT
-from dyt.surgery.dry_run import tensors_in
+from dyt.surgery.dry_run import storage_of, tensors_in
 from dyt.surgery.findings import Findings, Product
-from dyt.surgery.flow import storage_of
 from dyt.surgery.made_up_inputs import comes_from, is_library_model
 from dyt.surgery.modes import unfused
 from dyt.surgery.products import Operands, operands_of

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dyt.surgery.flow import storage_of
+from dyt.surgery.dry_run import storage_of
 
 
 @dataclass(frozen=True)
