@@ -84,17 +84,19 @@ DYT_INLINE void write_partials(const Work& work, const Task& task, const ThreadS
   }
 }
 
+// Room for six blocks is 80 registers. Left to choose, ptxas spills a few bytes to fit more.
 template <class S, class Pack>
-__global__ void __launch_bounds__(kThreads) backward(const Work work) {
+__global__ void __launch_bounds__(kThreads, 6) backward(const Work work) {
   constexpr int kWidth = Pack::kWidth;
-  const Argument<S> argument(work.layer);
   for_each_task(work.tiling, [&](const Task& task) {
     const Strip<Pack> strip(work.tiling, task);
     ThreadSums<kWidth> sums;
     if (strip.exists()) {
+      Walk<Pack, true> walk(work, task, strip.offset());
+      const Argument<S> argument(work.layer);
       float weight[kWidth];
       strip.read(work.layer.weight, 1, weight);
-      strip.template walk<true>(work, [&](std::int64_t row, Pack x, Pack dy) {
+      walk.each_row([&](std::int64_t row, Pack x, Pack dy) {
         // Short sums, added up a row at a time, lose less to rounding than one long one.
         float of_alpha = kNothing;
         float of_shift = kNothing;

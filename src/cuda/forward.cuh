@@ -10,16 +10,17 @@ namespace dyt::DYT_TARGET {
 template <class S, class Pack, bool kAdd>
 __global__ void __launch_bounds__(kThreads) forward(const Work work) {
   constexpr int kWidth = Pack::kWidth;
-  const Argument<S> argument(work.layer);
   for_each_task(work.tiling, [&](const Task& task) {
     const Strip<Pack> strip(work.tiling, task);
     if (!strip.exists()) return;
+    Walk<Pack, kAdd> walk(work, task, strip.offset());
+    const Argument<S> argument(work.layer);
     float weight[kWidth];
     float bias[kWidth];
     strip.read(work.layer.weight, 1, weight);
     strip.read(work.layer.bias, kNothing, bias);
 
-    strip.template walk<kAdd>(work, [&](std::int64_t row, Pack x, Pack residual) {
+    walk.each_row([&](std::int64_t row, Pack x, Pack residual) {
       float values[kWidth];
       if (kAdd) {
         DYT_UNROLL

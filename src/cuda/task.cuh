@@ -59,38 +59,60 @@ class Strip {
     }
   }
 
-  // Calls body(row, x, other) down the strip. The loads of a batch of rows all start before the
-  // first is used: it takes tens of kilobytes in flight on each multiprocessor to fill the bus.
-  // A thread reads an element before it writes it, so an output may be an input.
-  template <bool kWithOther, class Body>
-  DYT_INLINE void walk(const Work& work, const Body& body) const {
-    constexpr int kBatch = kWithOther ? 2 : 4;
-    const std::int64_t top = task_.chunk * tiling_.chunk_rows;
-    const std::int64_t left = tiling_.rows - top;
-    const int rows = left < tiling_.chunk_rows ? static_cast<int>(left) : tiling_.chunk_rows;
+ private:
+  const Tiling& tiling_;
+  Task task_;
+  std::int64_t column_;
+};
+
+// A thread's way down its strip, always a few rows ahead with its loads, so that memory is busy
+// during the arithmetic. The first loads start here: read the parameters while they are under way.
+template <class Pack, bool kWithOther>
+class Walk {
+ public:
+  DYT_INLINE Walk(const Work& work, const Task& task, std::int64_t offset)
+      : work_(work), offset_(offset), top_(task.chunk * work.tiling.chunk_rows) {
+    const std::int64_t left = work.tiling.rows - top_;
+    rows_ = left < work.tiling.chunk_rows ? static_cast<int>(left) : work.tiling.chunk_rows;
+    DYT_UNROLL
+    for (int k = 0; k < kAhead; ++k) fetch(k, static_cast<int>(threadIdx.y + k * blockDim.y));
+  }
+
+  // Calls body(row, x, other). An element is read before it is written, so an output may be an
+  // input.
+  template <class Body>
+  DYT_INLINE void each_row(const Body& body) {
     const auto depth = static_cast<int>(blockDim.y);
     DYT_KEEP_ROLLED
-    for (auto first = static_cast<int>(threadIdx.y); first < rows; first += kBatch * depth) {
-      Pack x[kBatch] = {};
-      Pack other[kBatch] = {};
+    for (auto first = static_cast<int>(threadIdx.y); first < rows_; first += kAhead * depth) {
       DYT_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
+      for (int k = 0; k < kAhead; ++k) {
         const int row = first + k * depth;
-        if (row < rows) x[k] = load<Pack>(work.x, top + row, offset());
-        if (kWithOther && row < rows) other[k] = load<Pack>(work.other, top + row, offset());
-      }
-      DYT_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
-        const int row = first + k * depth;
-        if (row < rows) body(top + row, x[k], other[k]);
+        const Pack x = x_[k];
+        const Pack other = other_[k];
+        fetch(k, row + kAhead * depth);
+        if (row < rows_) body(top_ + row, x, other);
       }
     }
   }
 
  private:
-  const Tiling& tiling_;
-  Task task_;
-  std::int64_t column_;
+  // On an H100, more wide loads cost more in registers, and so in threads, than they gain.
+  static constexpr int kLoads = Pack::kWidth > 1 ? 2 : 4;
+  static constexpr int kAhead = kWithOther ? kLoads / 2 : kLoads;
+
+  DYT_INLINE void fetch(int k, int row) {
+    if (row >= rows_) return;
+    x_[k] = load<Pack>(work_.x, top_ + row, offset_);
+    if (kWithOther) other_[k] = load<Pack>(work_.other, top_ + row, offset_);
+  }
+
+  const Work& work_;
+  std::int64_t offset_;
+  std::int64_t top_;
+  int rows_;
+  Pack x_[kAhead] = {};
+  Pack other_[kAhead] = {};
 };
 
 // x to the argument of the squash S.

@@ -9,7 +9,9 @@ namespace dyt::DYT_TARGET {
 
 // A block takes a few columns at a time, and shares their parts among its threads.
 DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
+  constexpr int kGroups = cuda::Totals::kMaxLanes;
   __shared__ double of_thread[kThreads];
+  __shared__ double of_group[kGroups];
   const int lanes = gradient.lanes;
   const int depth = kThreads / lanes;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -18,7 +20,7 @@ DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
     const std::int64_t column = tile * lanes + thread % lanes;
     const bool exists = column < gradient.columns;
     double total = 0;
-    constexpr int kBatch = 8;  // loads in flight
+    constexpr int kBatch = 16;  // loads in flight
     for (std::int64_t first = thread / lanes; exists && first < gradient.parts;
          first += std::int64_t{kBatch} * depth) {
       float batch[kBatch];
@@ -33,14 +35,23 @@ DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
     of_thread[thread] = total;
     __syncthreads();
 
+    // In two steps, or for alpha one thread would add up the whole block.
+    if (thread < kGroups) {
+      DYT_UNROLL
+      for (int below = kGroups; below < kThreads; below += kGroups) {
+        total += of_thread[thread + below];
+      }
+      of_group[thread] = total;
+    }
+    __syncthreads();
+
     if (exists && thread < lanes) {
-      for (int below = thread + lanes; below < kThreads; below += lanes) total += of_thread[below];
+      for (int below = thread + lanes; below < kGroups; below += lanes) total += of_group[below];
       const float value[] = {static_cast<float>(total)};
       with_format(gradient.dtype, [&](auto one) {
         static_cast<decltype(one)*>(gradient.out)[column] = decltype(one)::round(value);
       });
     }
-    __syncthreads();
   }
 }
 

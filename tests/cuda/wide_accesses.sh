@@ -9,7 +9,7 @@ for ptx in "$1"/*.ptx; do
       if (name ~ /6Narrow/) narrow++
       if (name !~ /4Wide/) return
       wide++
-      if (loads != 4 || stores != (name ~ /8backward/ ? 2 : 4)) {
+      if (loads != 4 || stores != (name ~ /8backward/ ? 1 : 2)) {
         print name " has " loads " wide loads and " stores " wide stores"
         failed = 1
       }
