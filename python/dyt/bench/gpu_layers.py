@@ -23,13 +23,33 @@ def case(shape: tuple[int, int]) -> str:
     return f"{shape[0]} x {shape[1]}"
 
 
-def _inputs(shape: tuple[int, int], device: torch.device, *, train: bool) -> Iterator[Tensor]:
-    """An endless round of tensors, so many that each has left the L2 cache by its next turn."""
+def _turns(shape: tuple[int, int], device: torch.device) -> int:
+    """So many tensors that each has left the L2 cache by its next turn."""
     cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
-    count = 2 + 4 * cache // (shape[0] * shape[1] * DTYPE.itemsize)
-    return itertools.cycle(
-        [torch.randn(shape, dtype=DTYPE, device=device, requires_grad=train) for _ in range(count)]
-    )
+    return 2 + 4 * int(cache) // (shape[0] * shape[1] * DTYPE.itemsize)
+
+
+def _inputs(shape: tuple[int, int], device: torch.device, *, train: bool) -> Iterator[Tensor]:
+    draw = partial(torch.randn, shape, dtype=DTYPE, device=device, requires_grad=train)
+    return itertools.cycle([draw() for _ in range(_turns(shape, device))])
+
+
+def _replayed(job: Job, turns: int, device: torch.device) -> Job:
+    """That many calls of the job as CUDA graphs, which take the host's time out of it."""
+    if device.type != "cuda":
+        return job
+    graphs = [torch.cuda.CUDAGraph() for _ in range(turns)]
+    pool = torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        job()  # compiles, and tries the kernels
+        for graph in graphs:
+            graph.capture_begin(pool)
+            job()
+            graph.capture_end()
+    torch.cuda.synchronize(device)
+    each = itertools.cycle(graphs)
+    return lambda: next(each).replay()
 
 
 @torch.no_grad()
@@ -62,7 +82,9 @@ def _peers(width: int) -> dict[str, nn.Module]:
     return modules
 
 
-def against_peers(shape: tuple[int, int], device: torch.device, *, train: bool) -> Row:
+def against_peers(
+    shape: tuple[int, int], device: torch.device, *, train: bool, replay: bool = False
+) -> Row:
     torch.compiler.reset()
     inputs, others = _inputs(shape, device, train=train), _peers(shape[1])
 
@@ -76,15 +98,19 @@ def against_peers(shape: tuple[int, int], device: torch.device, *, train: bool) 
 
         return step
 
-    jobs = {name: job(module) for name, module in {"dyt": dyt.DyT(shape[1]), **others}.items()}
+    steps = {name: job(module) for name, module in {"dyt": dyt.DyT(shape[1]), **others}.items()}
     speedups = {"best peer": ("dyt", list(others))} | {name: ("dyt", [name]) for name in others}
     suite = "forward + backward" if train else "forward"
     with torch.set_grad_enabled(train):
+        jobs = steps  # These also keep alive the tensors that the graphs read.
+        if replay:
+            suite += " in a graph"
+            jobs = {k: _replayed(step, _turns(shape, device), device) for k, step in steps.items()}
         return compare(suite, case(shape), DTYPE, jobs, speedups, ROUNDS, clock_for(device))
 
 
 def comparisons(device: torch.device) -> Iterator[Callable[[], Row]]:
     for shape in (LARGE, SMALL):
         yield partial(against_a_copy, shape, device)
-        for train in (False, True):
-            yield partial(against_peers, shape, device, train=train)
+        for replay, train in itertools.product((False, True), repeat=2):
+            yield partial(against_peers, shape, device, train=train, replay=replay)

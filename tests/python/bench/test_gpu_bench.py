@@ -39,10 +39,11 @@ def test_every_peer_and_target_is_reported(report, monkeypatch, capsys):
     monkeypatch.setattr(peers, "installed", lambda name: name == "liger_kernel")
     found = report()
     timed = {(row["suite"], row["case"]): set(row["microseconds"]) for row in found["rows"]}
-    assert (found["format_version"], len(timed), len(found["targets"])) == (1, 8, 4)
+    assert (found["format_version"], len(timed), len(found["targets"])) == (1, 12, 4)
     assert timed["kernels", "8 x 16"] == {"copy", "forward", "backward"}
     layers = {"dyt", "LayerNorm", "RMSNorm", "four-line", "compiled four-line", "Liger"}
     assert timed["forward", "8 x 16"] == timed["forward + backward", "2 x 16"] == layers
+    assert timed["forward + backward in a graph", "8 x 16"] == layers
     assert timed["LLaMA-7B", "training, 2 blocks"] >= {"unfused RMSNorm", "RMSNorm", "dyt"}
     assert "measured on the CPU" in capsys.readouterr().out
 
