@@ -173,10 +173,6 @@ void Kernel::compute(OrtKernelContext* raw) const {
                         {bias.data, DYT_FLOAT32},
                         one_value("shift", input(kShift))};
   if (layer.alpha.data == nullptr) reject("alpha must hold one value, but is empty");
-  if (layer.shift.data != nullptr && squash_ != DYT_ERF) {
-    reject(std::string("shift is for the squash erf alone, but the squash is ") +
-           dyt_squash_name(squash_));
-  }
   if (x_bias.given() && channels_first_) reject("x_bias needs channels_first to be 0");
   const dyt_shape shape =
       shape_of(x.sizes, {{"weight", weight}, {"bias", bias}, {"x_bias", x_bias}}, channels_first_);

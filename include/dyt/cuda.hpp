@@ -19,7 +19,7 @@ struct CudaLayer {
   std::span<const T> weight{};
   std::span<const T> bias{};
   Squash squash = Squash::tanh;
-  const float* shift = nullptr;  // optional, and for Squash::erf alone
+  const float* shift = nullptr;  // optional
 };
 
 // Where gradients go in device memory. A null or empty one is skipped.

@@ -2,9 +2,8 @@
  *
  * These calls allocate nothing, may run on many threads at once, and give the same bits whatever
  * the executor. DYT_ERROR_ARGUMENT reports an unknown dtype or squash, a negative size or stride,
- * a tensor past 2^60 bytes, a missing or misaligned pointer, dtypes that do not mix, a shift
- * without DYT_ERF, or an overlap not allowed below. DYT_ERROR_INTERNAL reports that the executor
- * failed. */
+ * a tensor past 2^60 bytes, a missing or misaligned pointer, dtypes that do not mix, or an overlap
+ * not allowed below. DYT_ERROR_INTERNAL reports that the executor failed. */
 #ifndef DYT_LAYER_H
 #define DYT_LAYER_H
 
@@ -26,7 +25,7 @@ typedef struct dyt_layer {
   dyt_parameter alpha;  /* one value */
   dyt_parameter weight; /* one a channel; optional */
   dyt_parameter bias;   /* one a channel; optional */
-  dyt_parameter shift;  /* one value; optional, and for DYT_ERF alone */
+  dyt_parameter shift;  /* one value; optional */
 } dyt_layer;
 
 /* Where gradients go, each in its parameter's dtype. NULL skips one. They are overwritten. */

@@ -27,7 +27,7 @@ struct Layer {
   std::span<const T> weight{};
   std::span<const T> bias{};
   Squash squash = Squash::tanh;
-  Scalar<T> shift = 0;  // for Squash::erf alone
+  Scalar<T> shift = -0.0;  // adding -0 changes nothing, not even the sign of a zero
 };
 
 // backward fills in alpha and shift, and weight and bias unless they are empty.
@@ -63,12 +63,11 @@ T* per_channel(std::span<T> values, const Shape& shape, const char* name) {
 
 template <Element T>
 dyt_layer view(const Layer<T>& layer, const Shape& shape) {
-  const bool shifted = layer.squash == Squash::erf || layer.shift != 0;
   return {static_cast<dyt_squash>(layer.squash),
           {&layer.alpha, dtype_of<Scalar<T>>},
           {per_channel(layer.weight, shape, "weight"), dtype_of<T>},
           {per_channel(layer.bias, shape, "bias"), dtype_of<T>},
-          {shifted ? &layer.shift : nullptr, dtype_of<Scalar<T>>}};
+          {&layer.shift, dtype_of<Scalar<T>>}};
 }
 
 }  // namespace detail
@@ -97,7 +96,7 @@ void backward(const Layer<T>& layer, const Shape& shape, Input x, Input dy, Outp
   const dyt_gradients out{&gradients.alpha,
                           detail::per_channel(gradients.weight, shape, "the gradient of weight"),
                           detail::per_channel(gradients.bias, shape, "the gradient of bias"),
-                          view.shift.data != nullptr ? &gradients.shift : nullptr};
+                          &gradients.shift};
   check(dyt_backward(&view, shape, x.view(shape, "x"), dy.view(shape, "dy"), dx.view(shape, "dx"),
                      &out, workspace.bytes().data(), workspace.bytes().size(), executor));
 }

@@ -30,10 +30,29 @@ def dyt(
     shift: Tensor | None = None,
     channels_first: bool = False,
 ) -> Tensor:
-    """Return `weight * squash(alpha * x + shift) + bias`, in the dtype of `x`.
+    """Apply Dynamic Tanh, `weight * squash(alpha * x + shift) + bias`, to a tensor.
 
-    `alpha` and `shift` hold one value each; `shift` is for `squash="erf"` alone. `weight` and
-    `bias` match the last axes of `x`, or with `channels_first` the axes after the batch.
+    Args:
+        x: The input, in float32, bfloat16, float16 or float64.
+        alpha: A tensor of one value.
+        weight: A scale for each channel. Its shape is that of the last axes of `x`.
+        bias: An offset for each channel, of the same shape.
+        squash: "tanh", "erf", "hardtanh", "sigmoid" or "isru".
+        shift: A tensor of one value.
+        channels_first: Whether `weight` and `bias` match the axes after the batch instead.
+
+    Returns:
+        A new tensor with the shape and the dtype of `x`.
+
+    Raises:
+        TypeError: An argument is no tensor, or the dtypes do not mix.
+        ValueError: A shape or a device does not match, or the squash is unknown.
+        RuntimeError: A tensor's storage was released.
+
+    Examples:
+        >>> import torch, dyt
+        >>> dyt.functional.dyt(torch.tensor([0.0, 2.0]), alpha=torch.tensor(0.5))
+        tensor([0.0000, 0.7616])
     """
     return apply(x, alpha, weight, bias, shift, _form(weight, bias, x, channels_first, squash))
 
@@ -49,6 +68,31 @@ def add_dyt(
     shift: Tensor | None = None,
     channels_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(dyt(x + residual, ...), x + residual)`, computed in one pass over memory."""
+    """Add a residual and apply Dynamic Tanh to the sum, in one pass over memory.
+
+    Args:
+        x: The input, in float32, bfloat16, float16 or float64.
+        residual: A tensor with the shape of `x`.
+        alpha: A tensor of one value.
+        weight: As for `dyt.functional.dyt`.
+        bias: As for `dyt.functional.dyt`.
+        squash: As for `dyt.functional.dyt`.
+        shift: A tensor of one value.
+        channels_first: As for `dyt.functional.dyt`.
+
+    Returns:
+        `(dyt(x + residual, ...), x + residual)`.
+
+    Raises:
+        TypeError: An argument is no tensor, or the dtypes do not mix.
+        ValueError: A shape or a device does not match, or the squash is unknown.
+        RuntimeError: A tensor's storage was released.
+
+    Examples:
+        >>> import torch, dyt
+        >>> x = torch.tensor([0.0, 1.0])
+        >>> dyt.functional.add_dyt(x, x, alpha=torch.tensor(0.5))
+        (tensor([0.0000, 0.7616]), tensor([0., 2.]))
+    """
     form = _form(weight, bias, x, channels_first, squash)
     return apply_to_sum(residual, x, alpha, weight, bias, shift, form)

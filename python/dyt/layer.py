@@ -1,11 +1,11 @@
 """The DyT module."""
 
+import functools
 import math
 import numbers
 import operator
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, ParamSpec, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,36 @@ from dyt.ops.dispatch import apply
 
 # LayerNorm's eps is at most this in the models that we know of, and no recipe's alpha is.
 _LOOKS_LIKE_EPS = 1e-3
+_Arguments = ParamSpec("_Arguments")
+
+
+def _refusing_a_norms_arguments(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Reject an eps or a flag passed by position, which would be taken for alpha."""
+
+    @functools.wraps(init)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        second: Any
+        for second in args[2:3]:
+            if isinstance(second, bool) or 0 <= second <= _LOOKS_LIKE_EPS:
+                raise ValueError(
+                    f"DyT's second argument is init_alpha, usually 0.5, but is {second!r}, which "
+                    "looks like another class's eps or flag. Leave it out or pass it by name; "
+                    "for such an alpha, write init_alpha=..."
+                )
+        init(*args, **kwargs)
+
+    return checked
+
+
+class _Eps(float):
+    """A number for which `!=` always holds.
+
+    In eval mode nn.TransformerEncoderLayer runs a fused LayerNorm in the place of its two norms,
+    whatever their class, unless `norm1.eps != norm2.eps`.
+    """
+
+    def __ne__(self, other: object) -> bool:
+        return True
 
 
 def _as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -32,6 +62,10 @@ def _as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
+def _one_like(alpha: Tensor) -> Tensor:
+    return torch.ones((), dtype=alpha.dtype, device=alpha.device)
+
+
 class DyT(nn.Module):
     """Dynamic Tanh, `y = weight * tanh(alpha * x) + bias`, in the place of a LayerNorm or RMSNorm.
 
@@ -41,9 +75,27 @@ class DyT(nn.Module):
         elementwise_affine: Whether there is a `weight`, and a `bias`.
         bias: Whether there is a `bias` beside the `weight`.
         channels_first: Whether those axes follow the batch axis, as in (N, C, H, W).
-        squash: "tanh", "erf" (which adds the learned scalar `shift`), "hardtanh", "sigmoid" or
-            "isru".
+        squash: The function in tanh's place: "tanh", "erf", "hardtanh", "sigmoid" or "isru".
+        init_shift: A number adds the learned scalar `shift`, which starts there, and the layer is
+            `weight * squash(alpha * x + shift) + bias`. With None only "erf" has one, from 0.
         eps: Ignored, so that the class can be passed wherever a norm's class is.
+        device: Where the parameters are made.
+        dtype: Their dtype.
+
+    Raises:
+        TypeError: `normalized_shape` is not an int or a sequence of ints.
+        ValueError: A starting value is not finite, or the squash is unknown. Also if the second
+            positional argument is a bool or from 0 to 0.001, as in `nn.LayerNorm(768, 1e-5)`; the
+            keyword `init_alpha` takes such values.
+
+    Examples:
+        >>> import torch, dyt
+        >>> layer = dyt.DyT(4)  # wherever nn.LayerNorm(4) stood
+        >>> x = torch.randn(2, 4)
+        >>> torch.allclose(layer(x), torch.tanh(0.5 * x))
+        True
+        >>> list(dyt.DyT(4, init_shift=1.0).state_dict())
+        ['alpha', 'weight', 'bias', 'shift']
     """
 
     alpha: nn.Parameter
@@ -51,7 +103,9 @@ class DyT(nn.Module):
     bias: nn.Parameter | None
     shift: nn.Parameter | None
     gain: Tensor | None
+    init_shift: float | None = None  # older pickles lack it
 
+    @_refusing_a_norms_arguments
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -61,23 +115,20 @@ class DyT(nn.Module):
         bias: bool = True,
         channels_first: bool = False,
         squash: str = "tanh",
+        init_shift: float | None = None,
         eps: float | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_squash(squash)
-        if not math.isfinite(init_alpha):
-            raise ValueError(f"init_alpha must be finite, but is {init_alpha}")
-        if 0 < init_alpha <= _LOOKS_LIKE_EPS:
-            warnings.warn(
-                f"init_alpha={init_alpha} looks like LayerNorm's eps. DyT's second argument is "
-                "the starting alpha, usually 0.5; it needs no eps.",
-                stacklevel=2,
-            )
+        for name, value in (("init_alpha", init_alpha), ("init_shift", init_shift or 0)):
+            if not math.isfinite(value):
+                raise ValueError(f"{name} must be finite, but is {value}")
         self.normalized_shape = _as_shape(normalized_shape)
         self.init_alpha = float(init_alpha)
         self.init_weight = 1.0
+        self.init_shift = None if init_shift is None else float(init_shift)
         self.elementwise_affine = elementwise_affine
         self.channels_first = bool(channels_first)
         self.squash = squash
@@ -86,39 +137,56 @@ class DyT(nn.Module):
             ("alpha", (1,), True),
             ("weight", self.normalized_shape, elementwise_affine),
             ("bias", self.normalized_shape, elementwise_affine and bias),
-            ("shift", (1,), squash == "erf"),
+            ("shift", (1,), init_shift is not None or squash == "erf"),
         ):
             values = torch.empty(shape, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if present else None)
         self.register_buffer("gain", None)
         self.reset_parameters()
 
-    def start_at(self, alpha: float, weight: float = 1.0) -> None:
+    @property
+    def eps(self) -> float:
+        """For parent modules that read their norm's eps. LayerNorm's default if none was given."""
+        given = self.__dict__["eps"]
+        return _Eps(1e-5 if given is None else given)
+
+    @eps.setter
+    def eps(self, value: float | None) -> None:
+        self.__dict__["eps"] = value
+
+    def start_at(self, alpha: float, weight: float = 1.0, *, keep_gain: bool = False) -> None:
         """Set the starting values, and reset the layer to them.
 
-        A layer without a `weight` keeps any value but 1 as the constant `gain`, a buffer.
+        Args:
+            alpha: The starting value of `alpha`.
+            weight: The starting value of `weight`. A layer without one keeps any value but 1 as
+                the constant `gain`, a buffer.
+            keep_gain: Keep a 1 too, so that the state dict's keys do not depend on the value.
         """
         self.init_alpha, self.init_weight = float(alpha), float(weight)
-        self.gain = self.alpha.new_empty(()) if self.weight is None and weight != 1 else None
+        has_gain = self.weight is None and (keep_gain or weight != 1)
+        self.gain = _one_like(self.alpha) if has_gain else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Set alpha to `init_alpha`, weight to `init_weight`, and bias and shift to 0."""
+        """Set alpha to `init_alpha`, weight to `init_weight`, shift to `init_shift`, bias to 0."""
         for parameter, value in (
             (self.alpha, self.init_alpha),
             (self.weight, self.init_weight),
             (self.gain, self.init_weight),
             (self.bias, 0.0),
-            (self.shift, 0.0),
+            (self.shift, self.init_shift or 0.0),
         ):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
 
     def forward(self, x: Tensor) -> Tensor:
-        form = (self.normalized_shape, self.channels_first, self.squash)
-        own: dict[str, Any] = self._parameters
-        # Module.__getattr__ costs as much as a small call's arithmetic. Parametrisations, pruning
-        # and FSDP move parameters out of the dictionary, and tracers watch the attributes.
+        # Reading a module's attributes costs as much as a small call's arithmetic.
+        state = self.__dict__
+        form = (state["normalized_shape"], state["channels_first"], state["squash"])
+        own = state["_parameters"]
+        # Parametrisations, pruning and FSDP move parameters out of the dictionary, and tracers
+        # watch the attributes.
         if (
             type(x) is Tensor
             and "alpha" in own
@@ -129,7 +197,7 @@ class DyT(nn.Module):
             y = apply(x, own["alpha"], own["weight"], own["bias"], own["shift"], form)
         else:
             y = apply(x, self.alpha, self.weight, self.bias, self.shift, form)
-        return y if self._buffers.get("gain") is None else y * cast(Tensor, self.gain)
+        return y if state["_buffers"].get("gain") is None else y * cast(Tensor, self.gain)
 
     def extra_repr(self) -> str:
         options = [
@@ -138,6 +206,7 @@ class DyT(nn.Module):
             (f"gain={self.init_weight:g}", self.gain is not None),
             ("channels_first=True", self.channels_first),
             (f"squash={self.squash!r}", self.squash != "tanh"),
+            (f"init_shift={self.init_shift}", self.init_shift is not None),
         ]
         chosen = [text for text, unusual in options if unusual]
         return ", ".join([str(self.normalized_shape), f"init_alpha={self.init_alpha:g}", *chosen])
@@ -160,4 +229,15 @@ class DyT(nn.Module):
         for key in (prefix + "alpha", prefix + "shift"):
             if isinstance(state_dict.get(key), Tensor) and state_dict[key].dim() == 0:
                 state_dict[key] = state_dict[key].reshape(1)
+        if self.weight is None and isinstance(state_dict.get(prefix + "alpha"), Tensor):
+            self._match_gain(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _match_gain(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """No `gain` means a gain of 1, in the layer as in the state dict."""
+        stored = state_dict.get(prefix + "gain")
+        if stored is None and self.gain is not None:
+            state_dict[prefix + "gain"] = _one_like(state_dict[prefix + "alpha"])
+        elif self.gain is None and isinstance(stored, Tensor) and stored.numel() == 1:
+            self.gain = _one_like(self.alpha)
+            self.init_weight = 1.0 if stored.is_meta else float(stored)

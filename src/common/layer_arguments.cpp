@@ -29,10 +29,6 @@ Parameters check_layer(const dyt_layer* layer, const dyt_shape& shape, dyt_dtype
   if (layer == nullptr) reject("layer is NULL");
   check_squash(layer->squash);
   if (layer->alpha.data == nullptr) reject("alpha is NULL");
-  if (layer->shift.data != nullptr && layer->squash != DYT_ERF) {
-    reject("shift is for the squash erf alone, but the squash is %s",
-           dyt_squash_name(layer->squash));
-  }
   return {check_parameter("alpha", layer->alpha, 1, x),
           check_parameter("weight", layer->weight, shape.channels, x),
           check_parameter("bias", layer->bias, shape.channels, x),

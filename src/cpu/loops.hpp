@@ -75,9 +75,7 @@ struct Loops {
     DYT_INLINE explicit Argument(const cpu::Block& block)
         : alpha(Set(D(), static_cast<Real>(block.alpha * Q::kGain))),
           shift(Set(D(), static_cast<Real>(block.shift * Q::kGain))) {}
-    DYT_INLINE V operator()(V x) const {
-      return Q::kShifted ? MulAdd(alpha, x, shift) : Mul(alpha, x);
-    }
+    DYT_INLINE V operator()(V x) const { return MulAdd(alpha, x, shift); }
   };
 
   template <bool kAdd>
@@ -155,7 +153,7 @@ struct Loops {
         const auto through = [&](int k) DYT_INLINE_LAMBDA {
           const V du = Mul(Mul(g[k], w[k]), S::slope(D(), argument(v[k]), t[k]));
           row_dalpha = MulAdd(du, v[k], row_dalpha);
-          if constexpr (S::kShifted) row_dshift = Add(row_dshift, du);
+          row_dshift = Add(row_dshift, du);
           return Mul(alpha, du);
         };
         access.store(E(), {through(0), through(1)}, dx + i);

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 6) backward(const Work work) {
           sums.bias[i] += dy[i];
         }
         sums.alpha += of_alpha;
-        if (S::kShifted) sums.shift += of_shift;
+        sums.shift += of_shift;
         store(Pack::round(dx), work.out, row, strip.offset());
       });
     }

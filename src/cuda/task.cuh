@@ -122,12 +122,11 @@ struct Argument {
   float shift;
 
   DYT_INLINE explicit Argument(const dyt_layer& layer)
-      : alpha(read_one(layer.alpha, 0, 0)),
-        shift(S::kShifted ? read_one(layer.shift, 0, kNothing) : kNothing) {}
+      : alpha(read_one(layer.alpha, 0, 0)), shift(read_one(layer.shift, 0, kNothing)) {}
 
   DYT_INLINE float operator()(float x) const {
     constexpr auto kGain = static_cast<float>(S::kGain);
-    return S::kShifted ? MulAdd(alpha * kGain, x, shift * kGain) : alpha * kGain * x;
+    return MulAdd(alpha * kGain, x, shift * kGain);
   }
 };
 

@@ -15,7 +15,6 @@ inline constexpr bool kIsDouble = sizeof(TFromD<D>) == 8;
 struct Squash {
   // The kernel folds this into alpha, and passes u already multiplied by it.
   static constexpr double kGain = 1;
-  static constexpr bool kShifted = false;
   // A cheaper squash to use where the result is rounded to bfloat16.
   using Coarse = void;
 };

@@ -47,7 +47,7 @@ TEST(Arguments, EachFaultIsNamed) {
     expect_error(run, [](Call& c) { c.x.data = nullptr; }, "x is NULL");
     expect_error(run, [](Call& c) { c.layer.alpha.data = nullptr; }, "alpha is NULL");
     expect_error(run, [](Call& c) { c.layer.squash = 9; }, "squash must be");
-    expect_error(run, [](Call& c) { c.layer.shift = c.layer.alpha; }, "erf alone");
+    expect_error(run, [](Call& c) { c.layer.shift = {c.workspace, DYT_FLOAT64}; }, "shift is float64");
     expect_error(run, [](Call& c) { c.layer.weight = {c.workspace, DYT_FLOAT64}; }, "weight is float64");
     expect_error(run, [](Call& c) { c.out.dtype = DYT_BFLOAT16; }, "is bfloat16, but x is float32");
     expect_error(run, [](Call& c) { c.shape.rows = -1; }, "negative size");

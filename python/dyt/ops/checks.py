@@ -76,8 +76,6 @@ def check_arguments(
     if bias is not None:
         _check_parameter("bias", bias, x, shape)
     if shift is not None:
-        if squash != "erf":
-            raise ValueError(f"shift is for the squash erf alone, but the squash is {squash}")
         _check_parameter("shift", shift, x, None)
 
 

@@ -138,7 +138,7 @@ def test_the_runtime_learns_each_output_shape():
         ({"weight": (1, 2, 4)}, {}, "last axes of x"),
         ({"bias": (4, 1)}, {"channels_first": 1}, "bias has .* the axes after the first"),
         ({"weight": (4,), "bias": (2, 4)}, {}, r"bias must have the shape of weight, \(4\)"),
-        ({"shift": (1,)}, {}, "shift is for the squash erf alone"),
+        ({"shift": (2,)}, {}, "shift must hold one value"),
         ({"residual": (1, 4)}, {}, r"residual must have the shape of x, \(2, 4\)"),
         ({"residual": (2, 4), "x_bias": (4,)}, {"channels_first": 1}, "x_bias needs"),
         ({}, {"squash": "relu"}, "squash must be one of tanh, .*but is 'relu'"),

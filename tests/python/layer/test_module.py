@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from layer_oracle import assert_matches, assert_near, exact, random_layer
+from layer_oracle import SQUASHES, assert_matches, assert_near, exact, random_layer
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -48,6 +48,56 @@ def test_other_implementations_checkpoints_load(weight, bias, assign):
     )
     assert model[0].alpha.shape == (1,)
     assert state["0.alpha"].shape == ()
+
+
+def weightless(*start, **options):
+    layer = dyt.DyT(4, elementwise_affine=False)
+    layer.start_at(*start, **options)
+    return layer
+
+
+def test_a_gain_of_1_is_kept_only_on_request():
+    assert shapes(weightless(0.5)) == {"alpha": (1,)}
+    assert shapes(weightless(0.5, keep_gain=True)) == {"alpha": (1,), "gain": ()}
+    affine = dyt.DyT(4)
+    affine.start_at(0.5, 3, keep_gain=True)
+    assert "gain" not in shapes(affine)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("stored", "own"), [(1, 3), (3, 1), (3, 2)])
+def test_a_state_dict_loads_whichever_side_has_a_gain(stored, own, assign):
+    model, x = nn.Sequential(weightless(0.2, own)), torch.randn(3, 4)
+    model.load_state_dict(nn.Sequential(weightless(0.7, stored)).state_dict(), assign=assign)
+    torch.testing.assert_close(model(x), stored * torch.tanh(0.7 * x))
+
+
+def test_a_state_dict_without_the_layer_leaves_its_gain():
+    layer = weightless(0.2, 3)
+    assert layer.load_state_dict({}, strict=False).missing_keys == ["alpha", "gain"]
+    assert layer.gain == 3
+
+
+def test_a_layer_with_a_weight_takes_no_gain():
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*gain"):
+        dyt.DyT(4).load_state_dict({**dyt.DyT(4).state_dict(), "gain": torch.tensor(3.0)})
+
+
+@pytest.mark.parametrize("squash", SQUASHES)
+def test_every_squash_takes_a_shift_that_starts_where_asked(squash):
+    layer = dyt.DyT(4, squash=squash, init_shift=0.75, device="meta").to_empty(device="cpu")
+    x = torch.randn(3, 4)
+    assert_near(layer(x), SQUASHES[squash](x.double() / 2 + 0.75))
+    assert "shift" in shapes(dyt.DyT(4, squash=squash, init_shift=0))
+
+
+def test_a_pickle_from_before_init_shift_runs_resets_and_prints():
+    layer, x = dyt.DyT(4, squash="erf", eps=1e-6), torch.randn(3, 4)
+    del layer.init_shift
+    layer = saved_and_loaded(layer)
+    layer.reset_parameters()
+    assert_near(layer(x), torch.erf(x.double() / 2))
+    assert (repr(layer), layer.eps) == ("DyT((4,), init_alpha=0.5, squash='erf')", 1e-6)
 
 
 def saved_and_loaded(layer):
@@ -145,7 +195,7 @@ def test_the_width_is_checked_without_a_weight_too():
         ({"alpha": torch.ones(2)}, ValueError, "alpha must hold one value"),
         ({"weight": torch.ones(4), "bias": torch.ones(3)}, ValueError, "bias must have the shape"),
         ({"weight": torch.ones(4, device="meta")}, ValueError, "weight is on meta"),
-        ({"shift": torch.ones(1)}, ValueError, "erf alone"),
+        ({"shift": torch.ones(2)}, ValueError, "shift must hold one value"),
         ({"squash": "relu"}, ValueError, "squash must be one of tanh, erf"),
     ],
 )
@@ -168,6 +218,7 @@ def test_a_residual_of_another_shape_is_named():
         ({"normalized_shape": 4.0}, TypeError),
         ({"normalized_shape": -1}, ValueError),
         ({"init_alpha": float("nan")}, ValueError),
+        ({"init_shift": float("inf")}, ValueError),
         ({"squash": "relu"}, ValueError),
     ],
 )
@@ -176,9 +227,11 @@ def test_a_wrong_option_is_named(options, error):
         dyt.DyT(**{"normalized_shape": 4, **options})
 
 
-def test_eps_in_the_place_of_alpha_gets_a_warning():
-    with pytest.warns(UserWarning, match="LayerNorm's eps"):
-        dyt.DyT(768, 1e-5)
+@pytest.mark.parametrize("second", [1e-5, 1e-3, 1e-12, 0, False, True])
+def test_another_classs_second_argument_is_refused_and_the_keyword_takes_it(second):
+    with pytest.raises(ValueError, match="second argument is init_alpha"):
+        dyt.DyT(4, second)
+    assert dyt.DyT(4, init_alpha=second).alpha == float(second)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")

@@ -232,8 +232,3 @@ def test_checkpoints_of_other_dyt_code_load_into_a_converted_model():
     model.load_state_dict({"0.alpha": torch.tensor(0.25), "0.gamma": gamma, "0.beta": beta})
     x = noise(3, 4)
     torch.testing.assert_close(model(x), gamma * torch.tanh(0.25 * x) + beta)
-
-
-def test_a_layernorms_arguments_given_to_dyt_get_a_warning():
-    with pytest.warns(UserWarning, match="eps"):
-        dyt.DyT(768, 1e-5)
