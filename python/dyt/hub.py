@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from dyt.surgery import record
 from dyt.surgery.added_bias import has_added_bias
+from dyt.surgery.embedding_scale import EmbeddingScale
 from dyt.surgery.restoration import restore, validate
 
 _DOWNLOAD_OPTIONS = (
@@ -23,6 +25,7 @@ _DOWNLOAD_OPTIONS = (
     "subfolder",
     "token",
 )
+_KERNEL_KEY = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
 def from_pretrained(
@@ -145,18 +148,17 @@ def _transformers_class(
     return _library_class(transformers, name, transformers.PreTrainedModel)
 
 
-def _without_loader_keys(settings: dict[str, Any]) -> dict[str, Any]:
-    """Drops our guard, and the keys with which a config could name a pickle or a Hub kernel."""
-    dropped = (
-        record.ALIASES,
-        record.TRANSFORMERS_GUARD,
-        "attn_implementation",
-        "experts_implementation",
-    )
+def without_loader_keys(settings: Any) -> Any:
+    """A copy of a config without our guard, or the keys that can name a pickle or a Hub kernel."""
+    if isinstance(settings, list):
+        return [without_loader_keys(value) for value in settings]
+    if not isinstance(settings, dict):
+        return settings
     return {
-        name: _without_loader_keys(value) if isinstance(value, dict) else value
+        name: without_loader_keys(value)
         for name, value in settings.items()
-        if name not in dropped
+        if name not in (record.ALIASES, record.TRANSFORMERS_GUARD)
+        and not _KERNEL_KEY.fullmatch(str(name))
     }
 
 
@@ -168,7 +170,7 @@ def _load_transformers(
     # transformers would load any file that an index lists.
     _weight_files(path, "model", download, options.get("variant"))
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
-    saved = base.config_class._decode_special_floats(_without_loader_keys(settings))
+    saved = base.config_class._decode_special_floats(without_loader_keys(settings))
     config, options = base.config_class.from_dict(saved, return_unused_kwargs=True, **options)
     added: dict[nn.Module, torch.dtype] = {}
 
@@ -196,6 +198,9 @@ def _load_transformers(
         missing, unexpected = [key for key in missing if key.startswith(prefixes)], []
     _require_all_weights(path, missing, unexpected)
     _narrow(added, always=dtype != "auto")
+    for module in added:
+        if isinstance(module, EmbeddingScale) and module.is_pending:
+            module.settle()
     return model
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import dyt
-from dyt.surgery.embedding_scale import add_scale
+from dyt.surgery.scaled_tables import add_scales
 
 Arm = Callable[[nn.Module, dict[str, Any]], object]
 
@@ -19,8 +19,7 @@ def _norm(model: nn.Module, example: dict[str, Any]) -> None:
 
 def _scaled_norm(model: nn.Module, example: dict[str, Any]) -> None:
     """The norms stay, beside auto's embedding scale, which may help a norm too."""
-    for name, scale in dyt.plan(model, example).embedding_scales.items():
-        add_scale(model.get_submodule(name), scale)
+    add_scales(model, dyt.plan(model, example).embedding_scales)
 
 
 def _converted(**options: Any) -> Arm:

@@ -12,11 +12,11 @@ from torch import nn
 
 from dyt.layer import DyT
 from dyt.surgery.choices import Alpha, Selection
-from dyt.surgery.embedding_scale import add_scale
 from dyt.surgery.planning import plan
 from dyt.surgery.plans import Plan, Row
 from dyt.surgery.record import update_records
 from dyt.surgery.replacement import make_dyt, refuse_if_distributed, swap
+from dyt.surgery.scaled_tables import add_scales
 from dyt.surgery.survey import check_arguments
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,8 +72,7 @@ def convert(
         warnings.warn(warning, stacklevel=2)
 
     swap(model, layers)
-    for name, scale in planned.embedding_scales.items():
-        add_scale(model.get_submodule(name), scale)
+    add_scales(model, planned.embedding_scales)
     update_records(model)
     summary = f"{len(taken)} of {len(planned)} norms became DyT, by the recipe {planned.recipe}."
     _log.info("%s", " ".join([summary, *planned.notes]))

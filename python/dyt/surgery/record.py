@@ -36,7 +36,7 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
         if isinstance(module, DyT):
             layers.setdefault(module, _describe_layer(module))["names"].append(name)
         elif ATTRIBUTE in module._modules:
-            scales[name] = getattr(module, ATTRIBUTE).init_scale
+            scales[name] = getattr(module, ATTRIBUTE).init_scale or 0.0
         elif has_added_bias(module):
             biases.append(name)
         elif _is_transformers_model(module):

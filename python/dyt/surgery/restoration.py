@@ -10,9 +10,9 @@ from torch import nn
 
 from dyt.layer import DyT
 from dyt.surgery.added_bias import add_bias, takes_bias
-from dyt.surgery.embedding_scale import ATTRIBUTE, add_scale
 from dyt.surgery.record import VERSION
 from dyt.surgery.replacement import swap
+from dyt.surgery.scaled_tables import add_scales
 from dyt.surgery.survey import nearest_parameter
 
 _RECORD_FIELDS = {"layers": list, "embedding_scales": dict, "parts": dict}
@@ -82,9 +82,8 @@ def restore(model: nn.Module, record: dict[str, Any]) -> list[nn.Module]:
             layers.update(dict.fromkeys(names, _build(entry, nearest_parameter(part, names[0]))))
     swap(part, layers)
     added = list(dict.fromkeys(layers.values()))
-    for recorded, init_scale in record["embedding_scales"].items():
-        if (name := locate(recorded)) and not hasattr(part.get_submodule(name), ATTRIBUTE):
-            added.append(add_scale(part.get_submodule(name), init_scale))
+    starts = record["embedding_scales"].items()
+    added += add_scales(part, {name: start or None for at, start in starts if (name := locate(at))})
     for name in filter(None, map(locate, record.get("added_biases", []))):
         if not takes_bias(linear := part.get_submodule(name)):
             raise ValueError(

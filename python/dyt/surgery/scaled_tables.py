@@ -1,0 +1,175 @@
+"""Puts scales on embedding tables, and keeps them there when a table is replaced or wrapped.
+
+A scale belongs to a place: the module that owns the table remembers it under the table's name, and
+gives it to whatever takes that name. PyTorch reports every assignment of a submodule. The few
+tools that write to `_modules`, such as quantisation, are caught by hooks on the owner.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyt.layer import DyT
+from dyt.surgery.embedding_scale import ATTRIBUTE, KEY, EmbeddingScale, ScaleHook, hook_of
+
+_PLACES = "_dyt_scales"
+
+
+def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[EmbeddingScale]:
+    """Multiplies the output of each named table by a learned scalar. Returns the new scales.
+
+    Args:
+        starts: The starting values, with the token table first. None stands for what the recipe
+            "auto" gives for the token table at the first forward pass.
+    """
+    tables = {model.get_submodule(name): start for name, start in starts.items()}
+    tokens, scales = list(tables)[:1], []
+    for table, start in tables.items():
+        if hook_of(table) is None:
+            scale = EmbeddingScale(start, table.get_parameter("weight")).train(table.training)
+            scale.tokens = tokens if start is None else None
+            _attach(table, ScaleHook(scale))
+            scales.append(scale)
+    if scales:
+        _remember_places(model)
+        model.register_load_state_dict_pre_hook(_fill_absent_scales)  # type: ignore[no-untyped-call]
+    return scales
+
+
+def _attach(table: nn.Module, hook: ScaleHook) -> None:
+    if isinstance(table, nn.Sequential):  # which would run a new submodule as one more layer
+        return _attach(table[-1], hook)
+    if hook_of(table) is None:
+        table.register_forward_hook(hook, prepend=True)
+    if not hook.is_borrowed:
+        table._modules.setdefault(ATTRIBUTE, hook.scale)
+        tokens = getattr(hook.scale, "tokens", None)
+        if tokens and hook_of(tokens[0]) is hook:
+            tokens[0] = table
+    return None
+
+
+def _remember_places(model: nn.Module) -> None:
+    for owner in model.modules():
+        _lend_encoders_scale(owner)
+    for owner in model.modules():
+        for name, table in owner._modules.items():
+            if table is not None and (hook := hook_of(table)):
+                if _PLACES not in vars(owner):
+                    vars(owner)[_PLACES] = {}
+                    owner.register_forward_pre_hook(_mend)
+                    owner.register_state_dict_pre_hook(_mend)  # type: ignore[no-untyped-call]
+                    owner.register_load_state_dict_pre_hook(_mend)  # type: ignore[no-untyped-call]
+                vars(owner)[_PLACES][name] = hook
+                _tell_adapter(owner)
+
+
+def _lend_encoders_scale(model: nn.Module) -> None:
+    """BART and T5 give out a table that they never run, whose output must suit the encoder."""
+    shared = model._modules.get("shared") or _input_table(model)
+    if not isinstance(shared, nn.Embedding) or hook_of(shared) or shared not in model.children():
+        return
+    own = _input_table(model._modules.get("encoder"))
+    if own is not None and (hook := hook_of(own)):
+        _attach(shared, ScaleHook(hook.scale, is_borrowed=True))
+
+
+def _input_table(model: Any) -> nn.Module | None:
+    try:
+        table = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    return table if isinstance(table, nn.Embedding) else None
+
+
+def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> nn.Module | None:
+    """Runs before any module gets a submodule. Returns what to register in place of `new`."""
+    if new is None:
+        return None
+    if name == "base_layer" and hook_of(new):
+        _tell_adapter(owner)
+    old = owner._modules.get(name)
+    if isinstance(old, nn.Embedding) and _PLACES not in vars(owner):
+        _remember_places(owner)  # A pickle of the first release has none.
+    hook = vars(owner).get(_PLACES, {}).get(name)
+    if hook is None or isinstance(new, nn.Identity):  # A later pipeline stage has no table.
+        return None
+    brought = hook_of(new)
+    if brought is None:
+        # A wrapper that runs the scaled table needs nothing.
+        if not _is_scaled(new) and (_is_table(new) or (old is not None and _is_scaled(old))):
+            _attach(new, hook)
+    elif brought is not hook:
+        if old is None or new not in old.modules():
+            return _twin(new, hook)
+        vars(owner)[_PLACES][name] = brought  # PEFT merges the copy that it trained.
+    return None
+
+
+def _twin(table: nn.Module, hook: ScaleHook) -> nn.Module:
+    """The same weights under another scale, as when an encoder and a decoder get one table."""
+    twin = copy.copy(table)
+    vars(twin).update({k: copy.copy(v) for k, v in vars(table).items() if isinstance(v, dict)})
+    twin._modules.pop(ATTRIBUTE, None)
+    for key, other in table._forward_hooks.items():
+        if isinstance(other, ScaleHook):
+            twin._forward_hooks[key] = hook
+    _attach(twin, hook)
+    return twin
+
+
+def _is_scaled(module: nn.Module) -> bool:
+    return any(map(hook_of, module.modules()))
+
+
+def _is_table(module: nn.Module) -> bool:
+    return any(hasattr(inner, "num_embeddings") for inner in module.modules())
+
+
+def _mend(owner: nn.Module, *_: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for name, hook in vars(owner).get(_PLACES, {}).items():
+        table = owner._modules.get(name)
+        if table is None or ATTRIBUTE in table._modules:
+            continue
+        if hook_of(table) is hook or (_is_table(table) and not _is_scaled(table)):
+            _attach(table, hook)
+
+
+def _tell_adapter(adapter: nn.Module) -> None:
+    """PEFT scales an adapter's rows by the table's `embed_scale`, a name that BART has taken."""
+    if hasattr(type(adapter), "_get_embed_scale"):
+        vars(adapter)["_get_embed_scale"] = functools.partial(_scale_for_adapter, adapter)
+
+
+def _scale_for_adapter(adapter: Any) -> Any:
+    factor, table = type(adapter)._get_embed_scale(adapter), adapter.get_base_layer()
+    for hook in table._forward_hooks.values():
+        if isinstance(hook, ScaleHook):
+            one = torch.ones((), dtype=table.weight.dtype)
+            return hook(table, (), one if factor is None else factor)
+    return factor
+
+
+def _fill_absent_scales(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """The first release gave no scale to a table of rms 1. A partial load changes no scale."""
+    modules = dict(model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False))
+    if not all(f"{name}.alpha" in state for name, m in modules.items() if isinstance(m, DyT)):
+        return
+    named = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
+    given = {id(parameter): state[name] for name, parameter in named if name in state}
+    for name, table in modules.items():
+        if ATTRIBUTE in table._modules and (rows := given.get(id(table.weight))) is not None:
+            scale = table.get_parameter(KEY)
+            one = rows.new_ones(1) if scale.is_meta else torch.ones_like(scale)
+            state.setdefault(f"{name}.{KEY}", given.get(id(scale), one))
+
+
+nn.modules.module.register_module_module_registration_hook(_on_assignment)
