@@ -47,13 +47,13 @@ class Checkpoints:
         self._due = time.monotonic() + _MIN_SECONDS_BETWEEN
         state, notes = load_tensors(workspace, _NAME)
         if state:
-            distiller.optimizer.load(state)
+            distiller.load(state)
             distiller.position = Step(**json.loads(notes["position"]))
 
     def save(self) -> None:
         started = time.monotonic()
         position = json.dumps(dataclasses.asdict(self._distiller.position))
-        save_tensors(self._workspace, _NAME, self._distiller.optimizer.state(), position=position)
+        save_tensors(self._workspace, _NAME, self._distiller.state(), position=position)
         now = time.monotonic()
         self._due = now + max(_MIN_SECONDS_BETWEEN, _TIME_PER_SAVE * (now - started))
 

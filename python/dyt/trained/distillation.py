@@ -7,8 +7,7 @@ import itertools
 import math
 import numbers
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,7 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from dyt.ops.checks import HALF_DTYPES
-from dyt.trained.batches import Batch, check_model, checked, evaluating
+from dyt.trained.batches import Batch, check_model, evaluating
+from dyt.trained.best import BestWeights
+from dyt.trained.epochs import split
 from dyt.trained.objective import Loss, Objective, paired_layers
 from dyt.trained.optimizer import Optimizer, lookup_tables
 from dyt.trained.outputs import Pooling
@@ -27,10 +28,12 @@ Model = TypeVar("Model", bound=nn.Module)
 # is further off gains from longer steps.
 _RATE_PER_ERROR, _MIN_RATE, _MAX_RATE = 0.01, 3e-3, 8e-3
 _DEFAULT_STEPS = 200
+# Adam's first steps move every weight by the whole rate, which a short run has no time to repair.
 _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.8
 _MAX_BAD_STEPS = 20
-_MAX_REMEMBERED_BYTES = 2**30
+# The model is validated after each of these parts of a run, once it has made this many steps.
+_PARTS, _FIRST_VALIDATION = 4, 50
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,13 @@ def distill(
     """
     if minutes is None and steps is None:
         steps = _DEFAULT_STEPS
-    stream = _repeated(batches)
+    validation, stream = split(batches)
     first = next(stream)
     distiller = Distiller(
         student,
         teacher,
         first,
+        validation=validation,
         minutes=minutes,
         steps=steps,
         learning_rate=learning_rate,
@@ -96,10 +100,12 @@ def distill(
 class Distiller:
     """A run that can be saved between steps and taken up again. Use it as a context manager.
 
-    To take a run up again, start from the same student and the same example batch.
-    """
+    On leaving, the student gets the best weights seen, which may be those that it came with. They
+    are judged by the output's error on `validation`, or without that on `example`.
 
-    optimizer: Optimizer
+    To take a run up again, start from the same student and the same batches, call `load` with what
+    `state` gave, and set `position`.
+    """
 
     def __init__(
         self,
@@ -107,6 +113,7 @@ class Distiller:
         teacher: nn.Module,
         example: Batch,
         *,
+        validation: Sequence[Batch] = (),
         minutes: float | None = None,
         steps: int | None = None,
         learning_rate: float | None = None,
@@ -120,23 +127,45 @@ class Distiller:
         self._student, self._teacher, self._given_rate = student, teacher, learning_rate
         self._seconds = math.inf if minutes is None else 60 * minutes
         self._steps = math.inf if steps is None else steps
-        self._example = example
+        self._example, self._validation = example, validation or [example]
         self._objective = Objective(student, teacher, loss, pooling)
         self.position = Step()
 
     def __enter__(self) -> Distiller:
+        dtypes = {parameter: parameter.dtype for parameter in self._student.parameters()}
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(self._student, self._teacher))
             stack.enter_context(_trainable(self._student))
             for model in (self._student, self._teacher):
                 stack.enter_context(_plain_attention(model))
             self._rate = self._choose_rate() if self._given_rate is None else self._given_rate
-            self.optimizer = Optimizer(self._student, self._teacher)
+            self._optimizer = Optimizer(self._student, self._teacher)
+            trained = {p: dtype for p, dtype in dtypes.items() if p.requires_grad}
+            self._best = BestWeights(trained, self._validate)
+            stack.callback(self._best.restore)
             self._restore = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._restore.close()
+        with self._restore:
+            if self.position.steps > self._best.steps:
+                self._best.consider(self.position.steps)
+
+    @property
+    def best_steps(self) -> int:
+        """How many steps the best weights were trained for: 0 if no step has helped."""
+        return self._best.steps
+
+    def state(self) -> dict[str, Tensor]:
+        """A checkpoint of the weights, the optimizer and the best weights. Call inside `with`."""
+        return self._optimizer.state() | self._best.state()
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        self._optimizer.load(self._best.load(state))
+
+    @torch.no_grad()
+    def _validate(self) -> Tensor:
+        return torch.tensor([float(self._objective.exact_error(b)) for b in self._validation])
 
     @torch.no_grad()
     def _choose_rate(self) -> float:
@@ -144,7 +173,7 @@ class Distiller:
         return float((_RATE_PER_ERROR * error).clamp(_MIN_RATE, _MAX_RATE))
 
     def run(self, batches: Iterator[Batch]) -> Iterator[Step]:
-        """Yields after each step. The caller's time between steps is not counted."""
+        """Yields after each step. Time spent validating, or in the caller, is not counted."""
         bad_steps = 0
         while self.position.done < 1 and self._seconds > 0 and self._steps > 0:
             started, last = time.monotonic(), self.position
@@ -154,7 +183,7 @@ class Distiller:
                 loss = torch.add(*self._objective.errors(batch))
                 loss.backward()
                 share = min((last.steps + 1) / _WARMUP_STEPS, 1, (1 - last.done) / _DECAY_SHARE)
-                bad_steps = 0 if self.optimizer.step(self._rate * share) else bad_steps + 1
+                bad_steps = 0 if self._optimizer.step(self._rate * share) else bad_steps + 1
             if bad_steps >= min(_MAX_BAD_STEPS, self._steps):
                 raise FloatingPointError(
                     f"the gradients were NaN or infinite for {bad_steps} batches in a row, and "
@@ -163,6 +192,8 @@ class Distiller:
             steps, seconds = last.steps + 1, last.seconds + time.monotonic() - started
             done = min(max(steps / self._steps, seconds / self._seconds), 1)
             self.position = Step(steps, seconds, done, float(loss.detach()))
+            if steps >= _FIRST_VALIDATION and int(_PARTS * last.done) < int(_PARTS * done) < _PARTS:
+                self._best.consider(steps)
             yield self.position
 
 
@@ -189,43 +220,24 @@ def _check_number(name: str, value: float | None, kind: type) -> None:
         raise ValueError(f"{name} must be finite and not negative, but is {value}")
 
 
-def _repeated(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Epoch after epoch. An iterator gives only one, so its batches are remembered."""
-    if isinstance(batches, Iterator):
-        remembered, size = [], 0
-        for batch in checked(batches):
-            size += sum(value.nbytes for value in batch.values() if isinstance(value, Tensor))
-            if size <= _MAX_REMEMBERED_BYTES:
-                remembered.append(batch)
-            yield batch
-        if size > _MAX_REMEMBERED_BYTES:
-            warnings.warn(
-                "batches ran out, and was over 1 GiB, so distill ends early; pass a list or a "
-                "DataLoader, which can be gone through again",
-                stacklevel=4,
-            )
-            return
-        batches = remembered
-    while True:
-        yield from checked(batches)
-
-
 @contextlib.contextmanager
 def _trainable(model: nn.Module) -> Iterator[None]:
-    """Parameters in float32 at least, as small steps vanish in 16 bits, and tables frozen."""
+    """The model in float32 at least, as small steps vanish in 16 bits, and its tables frozen."""
     tables = lookup_tables(model)
-    before = {p: (p.dtype, p.requires_grad, p.grad) for p in model.parameters()}
+    before = {p: (p.requires_grad, p.grad) for p in model.parameters()}
+    halves = {t: t.dtype for t in (*before, *model.buffers()) if t.dtype in HALF_DTYPES}
     try:
         for parameter in before:
             parameter.grad = None
-            if parameter.dtype in HALF_DTYPES:
-                parameter.data = parameter.data.float()
             if parameter in tables:
                 parameter.requires_grad_(False)
+        for tensor in halves:
+            tensor.data = tensor.data.float()
         yield
     finally:
-        for parameter, (dtype, requires_grad, grad) in before.items():
-            parameter.data = parameter.data.to(dtype)
+        for tensor, dtype in halves.items():
+            tensor.data = tensor.data.to(dtype)
+        for parameter, (requires_grad, grad) in before.items():
             parameter.requires_grad_(requires_grad).grad = grad
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
+from dyt.ops.checks import HALF_DTYPES
 from dyt.trained.batches import Batch, device_of, real_tokens, run_watched, token_rows
 from dyt.trained.outputs import Output, Pooling, divergence, read_output
 from dyt.trained.precision import fast_dtype
@@ -49,26 +50,29 @@ class Objective:
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """That of the output, and the mean of the layers'. The loss is their sum."""
-        batch = {key: value for key, value in batch.items() if self._loss or key != "labels"}
+        dtype = fast_dtype(device_of(self._student))
         if self._heads and "input_ids" in batch and len(self._counts) > 2 * _SHORTLIST:
             try:
                 with self._shortlisted(batch["input_ids"]):
-                    return self._evaluate(batch)
+                    return self._evaluate(batch, dtype)
             except (RuntimeError, IndexError):  # The model counts on its vocabulary's size.
                 self._heads = []
-        return self._evaluate(batch)
+        return self._evaluate(batch, dtype)
 
-    def _evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        device = device_of(self._student)
-        dtype = fast_dtype(device)
-        lowered = dtype != torch.float32
+    def exact_error(self, batch: Batch) -> Tensor:
+        """That of the output, over the whole vocabulary and with no 16-bit products."""
+        return self._evaluate(batch, torch.float32)[0]
+
+    def _evaluate(self, batch: Batch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        batch = {key: value for key, value in batch.items() if self._loss or key != "labels"}
+        device, lowered = device_of(self._student), dtype != torch.float32
         with (
             _recording([*self._pairs, *self._pairs.values()]) as outputs,
             torch.autocast(device.type, dtype) if lowered else contextlib.nullcontext(),
         ):
             with torch.no_grad():
                 theirs = run_watched(self._teacher, batch)
-            ours = run_watched(self._student, batch)
+            ours = run_watched(self._student, {key: _widened(x) for key, x in batch.items()})
 
         if self._loss is not None:
             total = self._loss(ours, theirs)
@@ -129,6 +133,13 @@ class Objective:
                     restore.callback(vars(head).pop, "forward", None)
                 vars(head)["forward"] = functools.partial(score, head)
             yield
+
+
+def _widened(x: Any) -> Any:
+    """The student trains in float32, and so must its inputs be."""
+    if type(x) in (list, tuple):
+        return type(x)(map(_widened, x))
+    return x.float() if isinstance(x, Tensor) and x.dtype in HALF_DTYPES else x
 
 
 def _relative_error(y: Tensor, wanted: Tensor, real: Tensor | None) -> Tensor:

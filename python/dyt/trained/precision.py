@@ -6,7 +6,8 @@ import torch
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware multiplies it; emulated, it is slower than float32."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
         native = device.type == "cpu" and supported is not None and supported()

@@ -1,11 +1,14 @@
 """Batches are made on the CPU, and the model may be elsewhere. tests/cuda tries a real card."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
 from trained_models import command, save
 
 from dyt.data import datasets
+from dyt.trained.precision import fast_dtype
 
 
 class Unmoved(torch.Tensor):
@@ -34,3 +37,17 @@ def test_every_batch_is_moved_before_the_model_sees_it(monkeypatch, tmp_path, ar
     result = command(*arguments, save("bert", tmp_path / "model"), "-o", tmp_path / "out")
     assert result.exit_code == 0, result.output
     assert seen == {torch.Tensor}
+
+
+def test_the_models_own_gpu_is_asked_whether_it_has_bfloat16(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def selecting(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", selecting)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current[-1] == 1)
+    assert [fast_dtype(torch.device("cuda", i)) for i in (0, 1)] == [torch.float32, torch.bfloat16]

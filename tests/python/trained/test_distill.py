@@ -67,7 +67,9 @@ def test_what_is_under_padding_teaches_nothing(pair):
     torch.testing.assert_close(*results)
 
 
-def test_frozen_parameters_and_the_dtype_stay(pair):
+@pytest.mark.parametrize("products", [torch.float32, torch.bfloat16])
+def test_frozen_parameters_and_the_dtype_stay(pair, products, monkeypatch):
+    monkeypatch.setattr("dyt.trained.objective.fast_dtype", lambda _: products)
     student, teacher = (model.bfloat16() for model in pair)
     student.linears[0].requires_grad_(False)
     before = copy.deepcopy(student)
@@ -95,15 +97,55 @@ def test_minutes_end_the_run_by_the_clock(pair, monkeypatch):
 
 def test_a_saved_run_continues_to_the_same_bits(pair):
     student, teacher = pair
-    data, halted, resumed = batches(10), copy.deepcopy(student), copy.deepcopy(student)
-    dyt.distill(student, teacher, data, steps=10)
-    with Distiller(halted, teacher, data[0], steps=10) as first:
+    data, halted, resumed = batches(7), copy.deepcopy(student), copy.deepcopy(student)
+    dyt.distill(student, teacher, data, steps=7)
+    with Distiller(halted, teacher, data[0], validation=data, steps=7) as first:
         list(first.run(iter(data[:4])))
-    with Distiller(resumed, teacher, data[0], steps=10) as second:
-        second.optimizer.load(first.optimizer.state())
+        state = copy.deepcopy(first.state())
+    with Distiller(resumed, teacher, data[0], validation=data, steps=7) as second:
+        second.load(state)
         second.position = first.position
         list(second.run(iter(data[4:])))
     torch.testing.assert_close(resumed.state_dict(), student.state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_that_only_does_harm_hands_back_the_model_that_it_got(pair):
+    student, teacher = pair
+    before = copy.deepcopy(student.state_dict())
+    dyt.distill(student, teacher, batches(8), steps=10, learning_rate=30)
+    torch.testing.assert_close(student.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_best_weights_outlive_a_checkpoint_and_a_bad_end(pair):
+    student, teacher = pair
+    data, resumed = batches(4), copy.deepcopy(student)
+    with Distiller(student, teacher, data[0], steps=100) as first:
+        list(first.run(itertools.islice(itertools.cycle(data), 50)))
+        state, best = copy.deepcopy((first.state(), student.state_dict()))
+    with Distiller(resumed, teacher, data[0], steps=100, learning_rate=30) as second:
+        second.load(state)
+        second.position = first.position
+        list(second.run(iter(data)))
+    assert second.best_steps == 50
+    torch.testing.assert_close(resumed.state_dict(), best, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("given", [list, iter])
+def test_one_batch_in_eight_is_validated_on_and_never_trained_on(pair, given):
+    student, teacher = pair
+    seen = {True: set(), False: set()}
+    student.norms[0].register_forward_pre_hook(
+        lambda _, args: seen[torch.is_grad_enabled()].add(args[0].sum().item())
+    )
+    dyt.distill(student, teacher, given(batches(16)), steps=32)
+    assert (len(seen[True]), len(seen[False] - seen[True])) == (14, 2)
+
+
+def test_an_iterator_too_large_to_remember_still_gives_every_step(pair, monkeypatch):
+    monkeypatch.setattr("dyt.trained.epochs._MAX_REMEMBERED_BYTES", 1)
+    seen = []
+    dyt.distill(*pair, iter(batches(3)), steps=8, progress=seen.append)
+    assert len(seen) == 8
 
 
 def test_batches_with_nan_are_never_applied(pair):
