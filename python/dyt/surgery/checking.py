@@ -47,7 +47,8 @@ class Trial:
         model = self._model
         with leaving_no_mark(model), undisturbed(model), contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for device in {parameter.device.type for parameter in model.parameters()}:
+            devices = {parameter.device.type for parameter in model.parameters()}
+            for device in filter(torch.amp.is_autocast_available, devices):
                 stack.enter_context(torch.autocast(device, enabled=False))
             tensors = {id(t): t.detach().clone() for t in tensors_in(self.inputs)}
             yield functools.partial(self._function, **copy.deepcopy(dict(self.inputs), tensors))
@@ -70,13 +71,21 @@ def trials_for(
 ) -> list[Trial]:
     """The example, then each variation of it that the model accepts."""
     trials = [Trial(model, function, example)]
-    arguments = argument_names(function.forward if isinstance(function, nn.Module) else function)
+    arguments: list[str] = []
+    with guessing():  # A traced module has no signature.
+        arguments = argument_names(getattr(function, "forward", function))
     for description, inputs in variations(example, arguments):
-        # A guess may fail in any way.
-        with warnings.catch_warnings(), contextlib.suppress(Exception):
-            warnings.simplefilter("ignore")
+        with guessing():
             trials.append(Trial(model, function, inputs, f"the example with {description}"))
     return trials
+
+
+@contextlib.contextmanager
+def guessing() -> Iterator[None]:
+    """Silences a forward pass on made-up inputs, which may fail or warn in any way."""
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        yield
 
 
 def require(trials: Iterable[Trial], judge: Callable[[Trial], str | None], action: str) -> None:
@@ -84,7 +93,9 @@ def require(trials: Iterable[Trial], judge: Callable[[Trial], str | None], actio
     for trial in trials:
         start = f"{action} failed its check on {trial.description}, so nothing was changed"
         try:
-            fault = judge(trial)
+            with warnings.catch_warnings():  # The model gave its warnings the first time.
+                warnings.simplefilter("ignore")
+                fault = judge(trial)
         except Exception as error:
             raise ValueError(f"{start}: {type(error).__name__}: {error}") from error
         if fault is not None:

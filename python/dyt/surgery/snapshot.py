@@ -20,27 +20,28 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._contents: dict[nn.Module, list[tuple[Any, Any]]] = {}
+        self._contents: list[tuple[Any, Any]] = []
         self._classes: dict[nn.Module, type] = {}
-        self._values: dict[Tensor, Tensor] = {}
+        self._values: dict[Tensor, tuple[Tensor, bool]] = {}
         self._unwritten: dict[object, list[Tensor]] = {}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         for module in model.modules():
-            # FSDP swaps parameters by itself, and keeps its own account of them.
-            if not getattr(module, "_is_fsdp_managed_module", False):
+            # FSDP swaps parameters by itself, and a lazy module cannot unmake its own.
+            is_lazy = any(map(nn.parameter.is_lazy, _own_tensors(module)))
+            if not (is_lazy or getattr(module, "_is_fsdp_managed_module", False)):
                 self._add(module)
 
     def _add(self, module: nn.Module) -> None:
         own = vars(module)
         containers = [own, *(value for value in own.values() if _is_container(value))]
-        if hasattr(config := own.get("config"), "__dict__"):
-            containers.append(vars(config))
-        self._contents[module] = [(container, container.copy()) for container in containers]
+        if isinstance(settings := getattr(own.get("config"), "__dict__", None), dict):
+            containers.append(settings)
+        self._contents += [(container, container.copy()) for container in containers]
         self._classes[module] = type(module)
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        for tensor in _own_tensors(module):
             is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-            if is_plain and not tensor.is_meta and tensor not in self._values:
-                self._values[tensor] = tensor.data
+            if is_plain and not (tensor.is_meta or tensor.is_nested or tensor in self._values):
+                self._values[tensor] = tensor.data, tensor.requires_grad
                 self._unwritten.setdefault(storage_of(tensor), []).append(tensor.data)
 
     def watching_writes(self) -> contextlib.AbstractContextManager[object]:
@@ -52,17 +53,29 @@ class Snapshot:
             self._overwritten.append((values, values.clone()))
 
     def restore(self) -> None:
-        for module, contents in self._contents.items():
-            # A lazy module that has made its parameters has a new class, and cannot go back.
-            for container, saved in contents if type(module) is self._classes[module] else ():
-                container.clear()  # in place, since a hook's handle holds the container
-                (container.extend if isinstance(saved, list) else container.update)(saved)
-        with torch.inference_mode(False), torch.no_grad():
+        for module, original in self._classes.items():
+            if type(module) is not original:  # as after a parametrisation
+                module.__class__ = original
+        for container, saved in self._contents:
+            container.clear()  # in place, since a hook's handle holds the container
+            (container.extend if isinstance(saved, list) else container.update)(saved)
+        with torch.inference_mode():  # the one mode in which any tensor may be written to
             for values, saved in self._overwritten:
                 values.copy_(saved)
-            for tensor, values in self._values.items():
-                if storage_of(tensor) is not storage_of(values):
-                    tensor.data = values
+        for tensor, (values, requires_grad) in self._values.items():
+            if _place(tensor) != _place(values):
+                tensor.data = values
+            if tensor.requires_grad != requires_grad and tensor.is_leaf:
+                tensor.requires_grad = requires_grad
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    attributes = (value for value in vars(module).values() if isinstance(value, Tensor))
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes]
+
+
+def _place(tensor: Tensor) -> object:
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_container(value: object) -> bool:
@@ -82,13 +95,14 @@ class _CopyOnWrite(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        schema = getattr(func, "_schema", None)
-        if schema is not None and schema.is_mutable:
-            for place, argument in enumerate(schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    given = args[place] if place < len(args) else kwargs.get(argument.name)
-                    for target in tensors_in(given):
-                        self._snapshot.before_write(target)
+        for place, argument in enumerate(
+            func._schema.arguments if hasattr(func, "_schema") else ()
+        ):
+            # Batch norm's schema does not say that it updates its statistics.
+            if argument.name.startswith("running_") or getattr(argument.alias_info, "is_write", 0):
+                given = args[place] if place < len(args) else kwargs.get(argument.name)
+                for target in tensors_in(given):
+                    self._snapshot.before_write(target)
         return func(*args, **kwargs)
 
 
