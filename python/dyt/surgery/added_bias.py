@@ -22,8 +22,3 @@ def add_bias(module: nn.Module) -> None:
     weight = module.get_parameter("weight")
     module.bias = nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad)
     vars(module)[_MARK] = True
-
-
-def remove_bias(module: nn.Module) -> None:
-    module.register_parameter("bias", None)
-    del vars(module)[_MARK]

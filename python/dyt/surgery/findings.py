@@ -30,7 +30,7 @@ class Findings:
     holders: dict[DyT, set[nn.Module]] = field(default_factory=dict)
     obstacles: dict[DyT, str] = field(default_factory=dict)
     products: dict[DyT, dict[Product, None]] = field(default_factory=dict)
-    # For each call: the size of the output before the bias is added, over its size after.
+    # For each call of a layer with a bias: the output's size before it is added, over that after.
     cancellations: dict[DyT, list[float]] = field(default_factory=dict)
     # By parameter: each read of it, and the product that it was for, if any.
     uses: dict[str, set[tuple[Region, Product | None]]] = field(default_factory=dict)

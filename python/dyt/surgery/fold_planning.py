@@ -20,7 +20,6 @@ from dyt.surgery.witnesses import observe
 
 NOTHING_TO_MOVE = "it has no weight or bias"
 _HARMLESS_GROWTH = 2  # one bit
-_SHARE_OF_TOLERANCE = 0.1  # that one layer's rounding may take
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,25 @@ class FoldPlan:
 
 
 def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> FoldPlan:
-    """What `fold` would do with the same arguments. Changes nothing, and prints as a table."""
+    """Lists the DyT layers that `dyt.fold` would fold, and why the others would stay.
+
+    Args:
+        model: It is not changed.
+        example_inputs: As for `dyt.fold`.
+
+    Returns:
+        A plan that prints as a table, and iterates over rows with `name`, `into` and `reason`.
+
+    Raises:
+        ValueError: The model has no DyT, is distributed or has no values, or `example_inputs` is
+            needed.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(4), torch.nn.Linear(4, 2))
+        >>> [row.into for row in dyt.plan_fold(model, {"input": torch.randn(3, 4)})]
+        [('1.weight',)]
+    """
     check_foldable(model, example_inputs)
     return decide(model, observe(model, example_inputs)[0])
 
@@ -129,11 +146,19 @@ class _Judge:
             for name, parameter in holder.named_parameters(self._paths[holder][0]):
                 if id(parameter) not in findings.operands:
                     yield f"{name} took no part in the example, and may read it on other inputs"
+        yield from self._precision_obstacles(layer)
+
+    def _precision_obstacles(self, layer: DyT) -> Iterator[str]:
+        """These hold in any dtype, since the folded model may be cast to 16 bits."""
         # The layer rounds after it adds its bias, and a folded one before.
-        factor = max(findings.cancellations.get(layer, [1]))
-        affordable = _SHARE_OF_TOLERANCE * findings.tolerance / findings.epsilon
-        if factor > max(_HARMLESS_GROWTH, affordable):
+        if (factor := max(self._findings.cancellations.get(layer, [1]))) > _HARMLESS_GROWTH:
             yield f"its bias cancels its output, so rounding errors would grow {factor:.0f}-fold"
+        scale = layer.gain if layer.weight is None else layer.weight
+        for region in (product.weights[0] for product in self._findings.products[layer]):
+            weight = region.of(self._model.get_parameter(region.name).detach())
+            largest = weight.abs().transpose(0, 1).flatten(1).amax(dim=1).float()
+            if scale is not None and (largest * scale.flatten().to(largest)).half().isinf().any():
+                yield f"{region.name} would overflow in float16"
 
     def _parents(self, module: nn.Module) -> set[nn.Module]:
         return {owner(self._model, path) for path in self._paths[module]}

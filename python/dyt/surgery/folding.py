@@ -5,7 +5,6 @@ W (weight * t + bias) + b = (W * weight) t + (W bias + b), where t is the squash
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import warnings
 from collections.abc import Iterable, Mapping
@@ -15,52 +14,62 @@ import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
-from dyt.surgery.added_bias import add_bias, remove_bias
+from dyt.surgery.added_bias import add_bias
+from dyt.surgery.checking import Trial, require
 from dyt.surgery.conversion import Model
 from dyt.surgery.findings import Product
+from dyt.surgery.fold_guards import mark_folded, retire
 from dyt.surgery.fold_planning import NOTHING_TO_MOVE, check_foldable, decide, owner
 from dyt.surgery.record import update_records
 from dyt.surgery.regions import Region
-from dyt.surgery.witnesses import Witness, observe
+from dyt.surgery.snapshot import all_or_nothing
+from dyt.surgery.witnesses import observe
 
 _log = logging.getLogger("dyt")
-_UNCHANGED = "so the model was left as it was"
 
 
 def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model:
-    """Moves each DyT's weight and bias into the linear layers after it, in place, for inference.
+    """Moves each DyT's weight and bias into the linear layers after it, in place.
 
     A DyT is folded only if linear layers are the sole readers of its output, and their weights
-    serve nothing else. It keeps its alpha, and a linear layer gains a bias if it needs one. The
-    output in eval mode is unchanged but for rounding, which is checked on the example. After an
-    error the model is as it was, and a second call changes nothing. `dyt.plan_fold` shows
-    beforehand what will be folded and why the rest will not; the same table is logged, at level
-    INFO, to the logger "dyt".
+    serve nothing else. It keeps its alpha and shift, and a linear layer gains a bias if it needs
+    one. The output is unchanged but for rounding, which is checked on the example, at other sizes
+    and with padding. After an error the model is as it was, and a second call changes nothing.
+    `dyt.plan_fold` shows what will be folded and why the rest will not; the same table is logged,
+    at level INFO, to the logger "dyt".
 
     Args:
-        example_inputs: Keyword arguments for one forward pass, which must take the branches that
-            the model will take later. Most models of transformers and timm, and torch.nn's
-            transformers, need none.
+        model: A model with DyT layers. Merge any adapter first: a folded layer refuses one.
+        example_inputs: Keyword arguments for one forward pass. Most models of transformers and
+            timm, and torch.nn's transformers, need none.
 
     Returns:
         The model.
 
     Raises:
         ValueError: The model has no DyT, is distributed or has no values, `example_inputs` is
-            needed, or the fold would overflow a weight or change the output.
+            needed, or the fold would change the output.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(4), torch.nn.Linear(4, 2))
+        >>> list(dyt.fold(model, {"input": torch.randn(3, 4)}).state_dict())
+        ['0.alpha', '1.weight', '1.bias']
     """
     check_foldable(model, example_inputs)
-    findings, witnesses = observe(model, example_inputs)
+    findings, trials = observe(model, example_inputs)
     planned = decide(model, findings)
     layers = [cast(DyT, model.get_submodule(row.name)) for row in planned if row.reason is None]
     if layers:
-        with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
-            edit = _Edit(model, undo)
-            for layer in layers:
-                edit.fold(layer, findings.products[layer])
-            _verify(witnesses, findings.tolerance)
+        edit = _Edit(model)
+        with all_or_nothing(model):
+            with torch.inference_mode(False), torch.no_grad():
+                for layer in layers:
+                    edit.fold(layer, findings.products[layer])
+            require(trials, lambda trial: _fault(trial, findings.tolerance), "folding")
             update_records(model)
-            undo.pop_all()
+        for name, old in edit.replaced.items():
+            retire(old, model.get_parameter(name))
     elif all(row.reason != NOTHING_TO_MOVE for row in planned):
         first = planned.rows[0]
         warnings.warn(
@@ -75,20 +84,21 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
 class _Edit:
     """Writes into new parameters alone, so the old ones can be put back, or go on being shared."""
 
-    def __init__(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
-        self._model, self._undo = model, undo
-        self._copied: set[str] = set()
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.replaced: dict[str, Tensor] = {}
 
     def fold(self, layer: DyT, products: Iterable[Product]) -> None:
         for product in products:
             self._absorb(layer, product)
-        bare = {"weight": None, "bias": None, "gain": None}
-        for name, value in (bare | {"elementwise_affine": False, "init_weight": 1.0}).items():
-            self._set(layer, name, value)
+        layer.weight = layer.bias = layer.gain = None
+        layer.elementwise_affine, layer.init_weight = False, 1.0
+        mark_folded(layer)
 
     def _absorb(self, layer: DyT, product: Product) -> None:
         region = product.weights[0]
         weight = region.of(self._model.get_parameter(region.name))
+        mark_folded(owner(self._model, region.name))
         wide = torch.float32 if weight.is_mps else torch.float64
         matrix = weight.to(wide)
 
@@ -103,39 +113,23 @@ class _Edit:
             self._write(region, matrix * per_input(scale))
 
     def _new_bias(self, weight: Region) -> Region:
-        linear = owner(self._model, weight.name)
-        add_bias(linear)
-        self._undo.callback(remove_bias, linear)
+        add_bias(owner(self._model, weight.name))
         return Region(weight.name.removesuffix("weight") + "bias", 0, weight.shape[:1], (1,))
 
     def _write(self, region: Region, values: Tensor) -> None:
         name = region.name
-        if name not in self._copied:
-            self._copied.add(name)
-            old = self._model.get_parameter(name)
+        if name not in self.replaced:
+            old = self.replaced[name] = self._model.get_parameter(name)
             new = nn.Parameter(old.detach().clone(), old.requires_grad)
-            self._set(owner(self._model, name), name.rpartition(".")[2], new)
-        rounded = region.of(self._model.get_parameter(name)).copy_(values)
-        if (rounded.isinf() & values.isfinite()).any():
-            raise ValueError(
-                f"folding overflows {name} in {rounded.dtype}, {_UNCHANGED}; use a wider dtype"
-            )
-
-    def _set(self, module: nn.Module, name: str, value: object) -> None:
-        self._undo.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, value)
+            setattr(owner(self._model, name), name.rpartition(".")[2], new)
+        region.of(self._model.get_parameter(name)).copy_(values)
 
 
-def _verify(witnesses: list[Witness], tolerance: float) -> None:
-    try:
-        change = max(witness.change() for witness in witnesses)
-    except Exception as error:
-        raise ValueError(
-            f"the folded model failed on the example, {_UNCHANGED}: {type(error).__name__}: {error}"
-        ) from error
-    if change > tolerance:
-        raise ValueError(
-            f"folding changed the output on the example by {change:.2g} of its size, where "
-            f"rounding explains {tolerance:.2g}, {_UNCHANGED}. Either code outside PyTorch reads a "
-            "DyT's output, the model differs from call to call, or its dtype is too narrow"
-        )
+def _fault(trial: Trial, tolerance: float) -> str | None:
+    if (change := trial.change()) <= tolerance:
+        return None
+    return (
+        f"it changed the output by {change:.2g} of its size, where rounding explains "
+        f"{tolerance:.2g}. Either code outside PyTorch reads a DyT's output, the model differs "
+        "from call to call, or its dtype is too narrow"
+    )

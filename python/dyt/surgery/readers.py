@@ -27,6 +27,7 @@ from dyt.surgery.modes import unfused
 from dyt.surgery.products import Operands, operands_of
 from dyt.surgery.regions import ParameterMap, Region, is_ordinary
 
+_DROPOUTS = ("dropout", "feature_dropout")
 _CASTS = ("to", "_to_copy", "type_as")
 _COPIES = ("clone", "contiguous", "flatten", "index", "index_select", "repeat", "reshape", "roll")
 
@@ -160,7 +161,7 @@ class _Follower(TorchDispatchMode):
         self._findings.operands.update(id(t) for t in inputs if isinstance(t, nn.Parameter))
         if isinstance(result, Tensor) and is_ordinary(result):
             self._findings.epsilon = max(self._findings.epsilon, torch.finfo(result.dtype).eps)
-        if name == "dropout_" and not args[2]:
+        if name.rstrip("_") in _DROPOUTS and self._drops(name, args, result):
             return result
         if not func._schema.is_mutable:
             if _reads_no_values(name, args, result) or self._copies(
@@ -174,6 +175,17 @@ class _Follower(TorchDispatchMode):
         for tensor in inputs:
             self._note_use(self._parameters.regions(tensor), None)
         return result
+
+    def _drops(self, name: str, args: tuple[Any, ...], result: Tensor) -> bool:
+        """Dropout commutes with a DyT's weight, but in training it drops the bias too."""
+        labels = self._labels.get(storage_of(args[0]))
+        if labels is None:
+            return False
+        if args[1] and labels.layer in self._findings.cancellations:
+            self.refuse(args[0], f"{self._names[self._running[-1]]} drops its bias ({name})")
+        if storage_of(result) is not storage_of(args[0]):
+            self._label(result, labels.layer, labels.of(args[0]))
+        return True
 
     def _copies(
         self, func: Any, name: str, args: tuple[Any, ...], kwargs: Any, result: Any
@@ -212,7 +224,7 @@ class _Follower(TorchDispatchMode):
 
 
 def _reads_no_values(name: str, args: tuple[Any, ...], result: object) -> bool:
-    """Whether it makes a view, or a constant of the same form. In eval mode dropout is a view."""
+    """Whether it makes a view, or a constant of the same form."""
     if name.endswith("_like") or name.startswith("new_"):
         return True
     if not (args and isinstance(args[0], Tensor) and (outputs := tensors_in(result))):

@@ -76,12 +76,19 @@ FOLDS = {
     "no bias": lambda: Net(a=bare()),
     "gain": lambda: Net(norm=with_gain()),
     "erf": lambda: Net(norm=trained_dyt(squash="erf")),
+    "shift": lambda: Net(norm=trained_dyt(init_shift=1.0)),
     "layer called twice": lambda: Net(lambda m, y, x: m.a(m.norm(m.a(y)))),
     "functional": lambda: Net(lambda m, y, x: F.linear(y, m.a.weight, m.a.bias)),
     "matmul": lambda: Net(lambda m, y, x: y @ m.a.weight, norm=trained_dyt(bias=False), a=bare()),
     "addmm": lambda: Net(lambda m, y, x: torch.addmm(m.a.bias, y.flatten(0, 1), m.a.weight)),
     "cast": lambda: Net(lambda m, y, x: m.a(y.double()), a=linear().double()),
-    "dropout": lambda: Net(lambda m, y, x: m.a(m.b(y)), b=nn.Dropout(inplace=True)),
+    "dropout": lambda: Net(
+        lambda m, y, x: m.a(m.b(y)), norm=trained_dyt(bias=False), b=nn.Dropout(inplace=True)
+    ),
+    "dropout of nothing": lambda: Net(lambda m, y, x: m.a(m.b(y)), b=nn.Dropout(0)),
+    "a reader for larger batches": lambda: Net(
+        lambda m, y, x: m.b(y) if len(x) > 2 else m.a(y), b=linear()
+    ),
     "only its form is read": lambda: Net(lambda m, y, x: m.a(y) + torch.ones_like(y).type_as(y)),
     "two axes": lambda: Net(
         lambda m, y, x: m.a(y.flatten(1)),
@@ -132,13 +139,32 @@ class Adapted(nn.Module):
 
 
 class ReadsOnAnotherPath(Net):
-    def forward(self, x, fused=False):
+    def forward(self, x, fused=None):
         return x * self.norm.weight if fused else self.a(self.norm(x))
 
 
 class MultipliesOnAnotherPath(Net):
-    def forward(self, x, raw=False):
+    def forward(self, x, raw=None):
         return x @ self.a.weight if raw else self.a(self.norm(x))
+
+
+class ReturnsFeatures(Net):
+    def forward(self, x, features=False):
+        return self.norm(x) if features else self.a(self.norm(x))
+
+
+class Masked(Net):
+    def forward(self, x, mask=None):
+        y = self.norm(x)
+        return self.a(y if mask is None or mask.all() else y * mask[..., None])
+
+
+def huge():
+    model = Net(a=bare())
+    nn.init.constant_(model.norm.alpha, 1e-4)
+    nn.init.constant_(model.norm.weight, 6e4)
+    nn.init.constant_(model.a.weight, 2)
+    return model
 
 
 def tie(model):
@@ -172,6 +198,17 @@ STAYS = {
     "to integers": (lambda: Net(lambda m, y, x: m.a(y.int().float())), "reads its output (to)"),
     "compared": (lambda: Net(lambda m, y, x: m.a(y) * (y > 0)), "reads its output (gt)"),
     "dropout that is on": (lambda: Net(lambda m, y, x: m.a(F.dropout(y))), "(dropout)"),
+    "dropout in training": (
+        lambda: Net(lambda m, y, x: m.a(m.b(y)), b=nn.Dropout()),
+        "drops its bias",
+    ),
+    "read only in training": (
+        lambda: Net(lambda m, y, x: m.a(y + 1 if m.training else y)),
+        "(add)",
+    ),
+    "masked only when padded": (Masked, "(mul)"),
+    "returned under a flag": (ReturnsFeatures, "returns"),
+    "too large for float16": (huge, "a.weight would overflow in float16"),
     "returned": (lambda: Net(lambda m, y, x: {"logits": m.a(y), "state": y[:, 0]}), "returns"),
     "returned in an object": (lambda: Net(lambda m, y, x: Result(m.a(y), y)), "is kept"),
     "stored": (lambda: Net(lambda m, y, x: setattr(m, "last", y) or m.a(y)), "is kept"),
@@ -197,7 +234,7 @@ STAYS = {
     "its weight on another path": (ReadsOnAnotherPath, "reads its weight"),
     "the linear's on another path": (MultipliesOnAnotherPath, "may also read a.weight"),
     "branch not taken": (
-        lambda: Net(lambda m, y, x: m.b(y) if len(x) > 2 else m.a(y), b=linear()),
+        lambda: Net(lambda m, y, x: m.b(y) if len(x) > 9 else m.a(y), b=linear()),
         "b.weight took no part",
     ),
     "also in a part that did not run": (lambda: with_idle_twin("norm"), "a.a.weight took no part"),
@@ -278,22 +315,36 @@ def test_half_weights_are_computed_wide_and_rounded_once(dtype):
     assert torch.equal(model.a.bias, (bias + weight @ offset).to(dtype))
 
 
-@pytest.mark.parametrize(("dtype", "folds"), [(torch.float32, True), (torch.bfloat16, False)])
-def test_a_bias_that_cancels_a_saturated_channel_folds_only_with_digits_to_spare(dtype, folds):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_bias_that_cancels_a_saturated_channel_stays_so_that_a_later_cast_is_right(dtype):
     model, x = Net().to(dtype), X.to(dtype, copy=True)
     with torch.no_grad():
         x[..., 0], model.norm.weight[0], model.norm.bias[0] = 50, 100, -100
-    before = model(x)
-    assert (dyt.fold(model, {"x": x}).norm.weight is None) == folds
-    torch.testing.assert_close(model(x), before, rtol=0, atol=1e-4)
+    before = copy.deepcopy(model).bfloat16()(x.bfloat16())
+    assert "cancels" in next(iter(dyt.plan_fold(model, {"x": x}))).reason
+    assert torch.equal(dyt.fold(model, {"x": x}).bfloat16()(x.bfloat16()), before)
 
 
-def huge():
-    model = Net(a=bare()).half()
-    nn.init.constant_(model.norm.alpha, 1e-4)
-    nn.init.constant_(model.norm.weight, 6e4)
-    nn.init.constant_(model.a.weight, 2)
-    return model
+@pytest.mark.parametrize("bias", [False, True])
+def test_training_mode_gives_the_same_output_through_dropout(bias):
+    model = Net(lambda m, y, x: m.a(m.b(y)), norm=trained_dyt(bias=bias), b=nn.Dropout()).train()
+    outputs = []
+    for version in copy.deepcopy(model), dyt.fold(model, {"x": X}):
+        torch.manual_seed(1)
+        outputs.append(version(X))
+    torch.testing.assert_close(*outputs)
+    assert (model.norm.weight is None) != bias
+
+
+def test_an_optimizer_from_before_the_fold_is_refused_and_a_new_one_trains():
+    model = Net()
+    stale = torch.optim.SGD(model.parameters(), 0.01)
+    loss = dyt.fold(model, {"x": X})(X).square().mean()
+    loss.backward()
+    with pytest.raises(ValueError, match="build it again"):
+        stale.step()
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    assert model(X).square().mean() < loss
 
 
 def fails_if_folded(model, y, x):
@@ -308,8 +359,7 @@ def reads_outside_pytorch(model, y, x):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (huge, r"overflows a\.weight in torch\.float16"),
-        (lambda: Net(fails_if_folded, a=bare()), "failed on the example"),
+        (lambda: Net(fails_if_folded, a=bare()), "failed its check on the example.*AssertionError"),
         (lambda: Net(reads_outside_pytorch, a=bare()), "changed the output"),
         (lambda: Net(lambda m, y, x: m.a(y) * torch.nan), "no finite tensor"),
         (lambda: Net(lambda m, y, x: types.SimpleNamespace(z=m.a(y))), "no finite tensor"),

@@ -1,6 +1,8 @@
 """Folding over the zoo, and the checkpoints of folded models."""
 
+import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ PARTLY = {
 }
 # Here the norm before the first block, or after the last, is read by linear layers alone.
 NO_RESIDUAL = {"albert", "fnet", "wav2vec2", "wav2vec2-pre-norm"}
+SMALL = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 pytestmark = pytest.mark.filterwarnings("ignore:no DyT could be folded")
 
 
@@ -78,6 +81,39 @@ def test_calls_that_the_example_does_not_make_give_the_same_too():
     assert dyt.fold(text).model.layers[0].input_layernorm.weight is None
     assert dyt.fold(image).stages[1].downsample[0].weight is None
     torch.testing.assert_close(outputs(), before, rtol=1e-4, atol=1e-4)
+
+
+def bamba():
+    sizes = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+    config = transformers.BambaConfig(
+        **SMALL, **sizes, num_hidden_layers=2, num_key_value_heads=2, attn_layer_indices=[1]
+    )
+    return transformers.BambaModel(config), {"input_ids": tokens()}
+
+
+def qwen3_next():
+    return ZOO["qwen3-next"].build(), {"input_ids": tokens()}
+
+
+def w2v_bert():
+    config = transformers.Wav2Vec2BertConfig(
+        **SMALL, num_hidden_layers=1, feature_projection_input_dim=8, conv_depthwise_kernel_size=3
+    )
+    return transformers.Wav2Vec2BertModel(config), {"input_features": noise(2, 6, 8)}
+
+
+@pytest.mark.parametrize(
+    ("make", "has_example"), [(bamba, False), (bamba, True), (qwen3_next, False), (w2v_bert, False)]
+)
+@torch.no_grad()
+def test_a_layer_before_a_padding_mask_stays_and_others_fold(make, has_example):
+    model, inputs = make()
+    mask = torch.ones(next(iter(inputs.values())).shape[:2], dtype=torch.long)
+    mask[-1, :3] = 0
+    before = as_if_calibrated(model)(**inputs, attention_mask=mask)[0]
+    after = dyt.fold(model, inputs if has_example else None)(**inputs, attention_mask=mask)[0]
+    assert (after - before).norm() <= 1e-5 * before.norm()
+    assert any(layer.weight is None for layer in layers_of(model).values())
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -138,3 +174,19 @@ def test_a_missing_bias_is_noticed(folded, tmp_path, model_class):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match=r"inconsistent.*up_proj\.bias"):
         dyt.from_pretrained(tmp_path, model_class=model_class)
+
+
+def test_a_folded_layer_refuses_an_adapter_however_the_model_was_kept(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = dyt.convert(tiny_llama(num_hidden_layers=1))
+    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"]))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    dyt.fold(model).save_pretrained(tmp_path / "model")
+    kept = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    for version in kept:
+        with pytest.raises(ValueError, match="merge it, and then fold"):
+            peft.PeftModel.from_pretrained(version, tmp_path / "adapter")
+    with pytest.raises(ValueError, match="merge it, and then fold"):
+        copy.deepcopy(model).load_adapter(str(tmp_path / "adapter"))
+    assert dyt.fold(adapted.merge_and_unload()).model.layers[0].input_layernorm.weight is None
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"]))  # which no fold changed

@@ -1,0 +1,61 @@
+"""Refuses what was made for a model before it was folded: an adapter, or an optimizer.
+
+Both checks are PyTorch's global hooks, so a folded model holds no more than a flag, which copies
+and pickles keep, and its forward pass pays nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+_MARK = "dyt_folded"
+# The names under which PEFT keeps a layer that it adapts, and one that it trains a copy of.
+_WRAPPED = ("base_layer", "original_module")
+_SUCCESSORS = WeakIdKeyDictionary()  # of the parameters that a fold replaced
+
+
+def mark_folded(module: nn.Module) -> None:
+    vars(module)[_MARK] = True
+
+
+def is_folded(module: nn.Module) -> bool:
+    """Whether a fold took weights out of this module, or put them in."""
+    return _MARK in vars(module)
+
+
+def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name in _WRAPPED and child is not None and any(map(is_folded, child.modules())):
+        raise ValueError(
+            f"dyt.fold changed what this {type(child).__name__} computes, so an adapter would not "
+            "fit it; put the adapter on the unfolded model, merge it, and then fold"
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_adapter)
+
+
+def retire(old: Tensor, new: Tensor) -> None:
+    """From now on, an optimizer that would step `old` in the place of `new` raises an error."""
+    _watch_optimizers()
+    _SUCCESSORS[old] = weakref.ref(new)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_stale_optimizer)
+
+
+def _refuse_stale_optimizer(optimizer: Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups if _SUCCESSORS else ():
+        # A model that shares the old parameters still gives them gradients.
+        for old in (p for p in group["params"] if p.grad is None and p in _SUCCESSORS):
+            if (new := _SUCCESSORS[old]()) is not None and new.grad is not None:
+                raise ValueError(
+                    "this optimizer holds parameters that dyt.fold has replaced, so it would not "
+                    "train them; build it again from model.parameters()"
+                )
