@@ -39,7 +39,7 @@ def export(
 
         size = weight_bytes(folder)  # refuses a wrong folder before one is made for the output
         with staged(output) as draft:
-            found = export_and_check(load_converted(folder, size, draft.parent), draft, library)
+            found = export_and_check(load_converted(folder, size, draft.parent), draft, fused)
             files = [output, weights_of(output)] if weights_of(draft).exists() else [output]
             _check_output(output, overwrite)  # Another run may have ended meanwhile.
         record = {"version": VERSION, "files": list(map(str, files)), "library": library, **found}
@@ -68,6 +68,8 @@ def _summary(record: dict[str, Any]) -> str:
         "On inputs of other sizes, ONNX Runtime differs from PyTorch by at most "
         f"{record['error']:.1e} of an output's largest value.",
     ]
+    if record["limits"]:
+        lines.append(f"The file refuses to run unless {' and '.join(record['limits'])}.")
     if record["library"]:
         lines.append(f"To run it, register the library {record['library']}")
     return f"{Table(['name', '', 'dtype', 'shape'], rows, [])}\n\n" + "\n".join(

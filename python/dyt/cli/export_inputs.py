@@ -11,11 +11,12 @@ from torch import Tensor
 
 from dyt.cli.errors import resource_problem
 from dyt.surgery import made_up_inputs
+from dyt.surgery.snapshot import leaving_no_mark
 from dyt.trained.batches import run
 
 _KNOWN = {"input_ids", "decoder_input_ids", "pixel_values", "input_values", "input_features"}
 _GUESSES = 16
-LONGER = 1.45
+_LONGER = 1.45
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,12 @@ class RandomInputs:
     shapes: dict[str, list[int]]  # of one example
     axes: dict[str, dict[int, str]]  # those that may have any size
 
-    def make(self, batch: int = 2, stretch: float = 1) -> dict[str, Tensor]:
+    def make(self, stretch: float = 1) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(0)
         inputs = {}
         for name, sizes in self.shapes.items():
             free = self.axes[name]
-            shape = [batch, *(int(n * stretch) if i in free else n for i, n in enumerate(sizes, 1))]
+            shape = [2, *(int(n * stretch) if i in free else n for i, n in enumerate(sizes, 1))]
             if name == "attention_mask":
                 inputs[name] = torch.ones(shape, dtype=torch.int64)
                 inputs[name][1:, -3:] = 0
@@ -43,7 +44,8 @@ class RandomInputs:
 
     def accepted(self, stretch: float = 1) -> bool:
         try:
-            run(self.model, self.make(stretch=stretch))
+            with leaving_no_mark(self.model):
+                run(self.model, self.make(stretch))
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             if resource_problem(error):
                 raise
@@ -69,7 +71,7 @@ def find_inputs(model: Any) -> RandomInputs | None:
             shapes["decoder_input_ids"] = [decoder[0] - 3]  # so that nothing ties the two lengths
             axes["decoder_input_ids"] = {0: "batch", 1: "decoder_length"}
         if (found := RandomInputs(model, shapes, axes)).accepted():
-            return _with_frames(found)
+            return _with_mask(_with_frames(found))
     return None
 
 
@@ -85,6 +87,19 @@ def _with_frames(inputs: RandomInputs) -> RandomInputs:
     for name, axis in itertools.product(("input_values", "input_features"), (1, 2)):
         if len(inputs.shapes.get(name, ())) == 2:
             axes = inputs.axes | {name: {0: "batch", axis: "frames"}}
-            if (freer := RandomInputs(inputs.model, inputs.shapes, axes)).accepted(LONGER):
+            if (freer := RandomInputs(inputs.model, inputs.shapes, axes)).accepted(_LONGER):
                 return freer
+    return inputs
+
+
+def _with_mask(inputs: RandomInputs) -> RandomInputs:
+    """Clips of any length get padded. Where the length is fixed, as in Whisper, no mask is read."""
+    takes_mask = "attention_mask" in made_up_inputs.argument_names(inputs.model.forward)
+    for name in ("input_values", "input_features"):
+        for axis, label in inputs.axes.get(name, {}).items():
+            if axis and takes_mask and "attention_mask" not in inputs.shapes:
+                shapes = inputs.shapes | {"attention_mask": [inputs.shapes[name][axis - 1]]}
+                axes = inputs.axes | {"attention_mask": {0: "batch", 1: label}}
+                if (masked := RandomInputs(inputs.model, shapes, axes)).accepted():
+                    return masked
     return inputs

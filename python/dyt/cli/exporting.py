@@ -1,4 +1,4 @@
-"""The work of `dyt export`: load a converted model, export it, and compare the two."""
+"""The work of `dyt export`: load a converted model, and export it on made-up inputs."""
 
 from __future__ import annotations
 
@@ -11,25 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
-from torch import Tensor
 
-import dyt.onnx
+import dyt
 from dyt.cli.errors import CommandError, causes, resource_problem
-from dyt.cli.export_inputs import LONGER, find_inputs
+from dyt.cli.export_inputs import find_inputs
 from dyt.cli.memory import require_memory
 from dyt.cli.models import quieten
 from dyt.cli.progress import stage
 from dyt.hub import read_config
-from dyt.onnx.tracing import named_outputs
+from dyt.onnx.writing import write
 from dyt.surgery import record
-from dyt.trained.batches import run
 
-_OTHER_SIZES = ((3, LONGER), (1, 0.7))  # the batch, and the length as a share of the example's
 _USE_PYTHON = "load it with dyt.from_pretrained, and pass inputs of your own to dyt.onnx.export"
-# Of an output's largest value. Rounding costs about 1e-6, and a wrong graph far more than this.
-_TOLERANCE = 1e-3
 # The weights in PyTorch, in the exporter's graph, and in ONNX Runtime.
 _COPIES = 3
 
@@ -60,30 +54,18 @@ def load_converted(folder: Path, size: int, destination: Path) -> Any:
 
 
 @torch.no_grad()
-def export_and_check(model: Any, path: Path, library: str | None) -> dict[str, Any]:
-    """With a library the model is fused. Gives its inputs and outputs, and the largest error."""
+def export_and_check(model: Any, path: Path, fused: bool) -> dict[str, Any]:
+    """Gives the file's inputs, outputs and limits, and the largest error."""
     inputs = find_inputs(model)
     if inputs is None:
         raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
-    with stage("Exporting"), _exporter_tamed():
-        dyt.onnx.export(model, inputs.make(), path, fused=bool(library), dynamic_axes=inputs.axes)
-    with stage("Checking"):
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # It raises what it would log.
-        if library is not None:
-            options.register_custom_ops_library(library)
-        try:
-            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-            errors = [_error(model, session, inputs.make(*size)) for size in _OTHER_SIZES]
-        except Exception as error:  # Its errors have no base class of their own.
-            if not type(error).__module__.startswith("onnxruntime"):
-                raise
-            problem = f"ONNX Runtime cannot run the exported model: {str(error)[:300]}"
-            raise CommandError(resource_problem(error) or problem) from error
+    with stage("Exporting and checking"), _exporter_tamed():
+        written = write(model, inputs.make(), path, fused, inputs.axes)
     return {
-        "inputs": _describe(session.get_inputs()),
-        "outputs": _describe(session.get_outputs()),
-        "error": max(errors),
+        "inputs": _describe(written.session.get_inputs()),
+        "outputs": _describe(written.session.get_outputs()),
+        "limits": list(map(str, written.limits)),
+        "error": written.error,
     }
 
 
@@ -105,26 +87,6 @@ def _exporter_tamed() -> Iterator[None]:
         raise CommandError(resource_problem(error) or problem) from error
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _error(model: Any, session: Any, inputs: dict[str, Tensor]) -> float:
-    found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-    worst = 0.0
-    for (name, right), values in zip(named_outputs(run(model, inputs)).items(), found, strict=True):
-        if not right.isfinite().all():
-            raise CommandError(f"the model's {name} is not finite in PyTorch, on random inputs")
-        error = torch.inf
-        if values.shape == right.shape:
-            difference = (torch.from_numpy(values).double() - right.double()).abs().max()
-            error = float(difference / right.double().abs().max().clamp(min=1e-30))
-        if not error <= _TOLERANCE:  # NaN fails too
-            shapes = {key: tuple(tensor.shape) for key, tensor in inputs.items()}
-            raise CommandError(
-                f"the exported model is wrong, so it was not kept: its {name} differs from "
-                f"PyTorch's by {error:.1e} of the largest value, on inputs of the shapes {shapes}"
-            )
-        worst = max(worst, error)
-    return worst
 
 
 def _describe(ports: list[Any]) -> dict[str, Any]:

@@ -18,10 +18,18 @@ __all__ = ["export", "library_path"]
 
 
 def library_path() -> str:
-    """The library to pass to `onnxruntime.SessionOptions.register_custom_ops_library`.
+    """Finds the library of custom operators that ONNX Runtime needs to run a fused model.
+
+    Returns:
+        The path to pass to `onnxruntime.SessionOptions.register_custom_ops_library`.
 
     Raises:
         FileNotFoundError: dyt was built without it.
+
+    Examples:
+        >>> import dyt.onnx, onnxruntime
+        >>> options = onnxruntime.SessionOptions()
+        >>> options.register_custom_ops_library(dyt.onnx.library_path())  # doctest: +SKIP
     """
     path = Path(_core.__file__).with_name("libdyt_onnxruntime.so")
     if not path.is_file():
@@ -43,25 +51,36 @@ def export(
 ) -> None:
     """Writes the model, as it runs in eval mode, to an ONNX file. The model is not changed.
 
+    The file is checked against the model in ONNX Runtime: on the example, at other sizes and with
+    padding. If the model takes another branch at some sizes, the file refuses those when it runs.
+
     Args:
+        model: Any module that `torch.onnx.export` can trace.
         example_inputs: Keyword arguments. Each tensor becomes an input of that name, and any
             other value a constant.
         path: Its name ends in `.onnx`. Weights past 1.5 GB go beside it, in `NAME.onnx.data`.
-            An earlier file is replaced only once the new one is whole.
+            An earlier file is replaced only once the new one has passed its check.
         fused: Whether each DyT becomes one node, which needs the library of `library_path` to
             run, and not standard operators. It is for float32.
         dynamic_axes: For each input, the names of the axes that may have any size. By default
             the first axis may, and the second of two or three, wherever the model allows it.
 
     Raises:
-        ImportError: onnxscript is missing.
-        ValueError: An argument is wrong, or `fused` finds no DyT, or one of another dtype.
+        ImportError: onnxscript or onnxruntime is missing.
+        ValueError: An argument is wrong, `fused` finds no DyT or one of another dtype, or the
+            file fails its check.
         torch.onnx.OnnxExporterError: PyTorch cannot export this model.
+
+    Examples:
+        >>> import tempfile, torch, dyt, dyt.onnx
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     dyt.onnx.export(dyt.DyT(4), {"x": torch.randn(2, 4)}, f"{folder}/layer.onnx")
     """
     check_model(model)
-    if importlib.util.find_spec("onnxscript") is None:
-        raise ImportError("exporting needs onnxscript; install dyt with its extra onnx")
-    from dyt.onnx.tracing import save, trace
+    for package in ("onnxscript", "onnxruntime"):
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(f"exporting needs {package}; install dyt with its extra onnx")
+    from dyt.onnx.writing import write
 
     with staged(Path(path)) as draft:
-        save(trace(model, example_inputs, fused, dynamic_axes), draft)
+        write(model, example_inputs, draft, fused, dynamic_axes)

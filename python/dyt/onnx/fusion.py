@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dyt.layer import DyT
 from dyt.ops.formula import Form
+from dyt.surgery.variations import PADDING_MASKS
 
 DOMAIN = "dyt"
 VERSION = 1
@@ -57,14 +58,29 @@ def absorb_additions(graph: Any) -> None:
     """
     if not any(node.domain == DOMAIN for node in ir.traversal.RecursiveGraphIterator(graph)):
         raise ValueError("the trace met no DyT, so there is nothing to fuse; convert the model")
+    sources = _sources(graph)
     for node in [node for node in graph if node.domain == DOMAIN]:
         total, *parameters = node.inputs
         addends = _addends(total)
+        # The trace takes two inputs' axes for one if the example's are equal, yet Add broadcasts.
+        if len({sources.get(addend.name, frozenset()) for addend in addends}) > 1:
+            continue
         # A computed parameter might depend on the sum.
         constant = all(_is_constant(parameter) for parameter in parameters)
         if constant and addends and all(_same_shape(addend, total) for addend in addends):
             _absorb(graph, node, *addends)
     graph.sort()
+
+
+def _sources(graph: Any) -> dict[str, frozenset[str]]:
+    """By a value's name, the inputs that it is computed from, other than padding masks."""
+    sources = {x.name: frozenset({x.name} - PADDING_MASKS.keys()) for x in graph.inputs}
+    for node in graph:
+        # A size that the trace took for equal may be read from any input.
+        inputs = [] if node.op_type == "Shape" else filter(None, node.inputs)
+        found = frozenset[str]().union(*(sources.get(x.name, ()) for x in inputs))
+        sources |= {output.name: found for output in node.outputs}
+    return sources
 
 
 def _addends(value: Any) -> tuple[Any, ...]:

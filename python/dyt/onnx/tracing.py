@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from onnxscript import ir
@@ -15,12 +16,18 @@ from torch.export import Dim
 from dyt._core import version
 from dyt.onnx import fusion
 from dyt.onnx.files import PRODUCER, weights_of
+from dyt.onnx.sizes import Sizes
 from dyt.ops.formula import stand_in
+from dyt.surgery.checking import Trial
 from dyt.surgery.dry_run import tensors_in
-from dyt.trained.batches import evaluating, run
+from dyt.surgery.modes import undisturbed, unfused
+from dyt.surgery.snapshot import Snapshot
+from dyt.trained.batches import run
 
 Axes = Mapping[str, Mapping[int, str]]
 
+# The newest of each that ONNX Runtime 1.17 reads. PyTorch's defaults move with its releases.
+_OPSET, _IR_VERSION = 20, 9
 # Protobuf ends at 2 GiB, and the graph needs room too.
 _ONE_FILE_BYTES = 1_500_000_000
 
@@ -34,48 +41,54 @@ def named_outputs(output: object) -> dict[str, Tensor]:
     return named
 
 
-class _Flat(nn.Module):
+class Flat(nn.Module):
     """The model as a function from tensors to tensors."""
 
-    def __init__(self, model: nn.Module, inputs: Mapping[str, Any], names: list[str]) -> None:
+    def __init__(self, model: nn.Module, inputs: Mapping[str, Any]) -> None:
         super().__init__()
-        self.model, self._names, self.training = model, names, False
-        self._constants = {name: value for name, value in inputs.items() if name not in names}
+        self.model, self.tensors, self.training = model, _tensors_of(inputs), False
+        self._constants = {k: v for k, v in inputs.items() if k not in self.tensors}
+
+    def outputs(self, /, **tensors: Tensor) -> dict[str, Tensor]:
+        with unfused():
+            return named_outputs(run(self.model, self._constants | tensors))
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        inputs = self._constants | dict(zip(self._names, tensors, strict=True))
-        return list(named_outputs(run(self.model, inputs)).values())
+        return list(self.outputs(**dict(zip(self.tensors, tensors, strict=True))).values())
+
+    def trial(self, tensors: Mapping[str, Tensor], description: str = "the example") -> Trial:
+        return Trial(self.model, self.outputs, tensors, description)
 
 
-def trace(model: nn.Module, inputs: Mapping[str, Any], fused: bool, axes: Axes | None) -> Any:
-    tensors = _tensors_of(inputs)
+def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
+    tensors = flat.tensors
     wanted = _usual_axes(tensors) if axes is None else _checked(axes, tensors)
     freedom = Dim.AUTO if axes is None else Dim.DYNAMIC
     shapes = [dict.fromkeys(wanted.get(name, ()), freedom) for name in tensors]
     if fused:
-        fusion.check_dtypes(model)
-    with evaluating(model):
-        with torch.no_grad():
-            outputs = list(named_outputs(run(model, inputs)))
-        if not outputs:
-            raise ValueError("the model must return tensors, alone or in a tuple, list or dict")
-        token = stand_in.set(fusion.as_node if fused else None)
-        try:
-            program = torch.onnx.export(
-                _Flat(model, inputs, list(tensors)),
-                (list(tensors.values()),),
-                input_names=list(tensors),
-                output_names=[f"{name}_out" if name in tensors else name for name in outputs],
-                dynamic_shapes=(shapes,),
-                verbose=False,
-            )
-        finally:
-            stand_in.reset(token)
+        fusion.check_dtypes(flat.model)
+    with flat.trial(tensors).calling() as call:
+        outputs = cast(dict[str, Tensor], call())
+    if not any(output.isfinite().any() for output in outputs.values()):
+        raise ValueError("the model must return finite tensors, alone or in a tuple, list or dict")
+    with contextlib.ExitStack() as stack:
+        stack.callback(Snapshot(flat.model).restore)  # The exporter's own tensors have no values.
+        stack.callback(stand_in.reset, stand_in.set(fusion.as_node if fused else None))
+        stack.enter_context(undisturbed(flat.model))
+        program = torch.onnx.export(
+            flat,
+            ([x.clone() for x in tensors.values()],),
+            input_names=list(tensors),
+            output_names=[f"{name}_out" if name in tensors else name for name in outputs],
+            dynamic_shapes=(shapes,),
+            opset_version=_OPSET,
+            verbose=False,
+        )
     assert program is not None
     if fused:
         fusion.absorb_additions(program.model.graph)
-    _name_axes(program.model.graph, wanted, _masks(tensors) if axes is None else tensors)
-    return program.model
+    names = _name_axes(program.model.graph, wanted, _masks(tensors) if axes is None else tensors)
+    return program.model, Sizes(program.exported_program, tensors, names)
 
 
 def _tensors_of(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -118,8 +131,8 @@ def _masks(tensors: Mapping[str, Tensor]) -> list[str]:
     return [k for k, x in tensors.items() if k == "attention_mask" and x.shape == first.shape]
 
 
-def _name_axes(graph: Any, wanted: Axes, trusted: Container[str]) -> None:
-    """Runtimes take axes of one name to be equal.
+def _name_axes(graph: Any, wanted: Axes, trusted: Container[str]) -> dict[str, str]:
+    """Gives each of the trace's symbols a name. Runtimes take axes of one name to be equal.
 
     So a name is shared only where the trace proved that, or by the `trusted` inputs.
     """
@@ -140,10 +153,12 @@ def _name_axes(graph: Any, wanted: Axes, trusted: Container[str]) -> None:
     for value in (*graph.inputs, *(value for node in nodes for value in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape([renamed(size) for size in value.shape])
+    return names
 
 
 def save(model: Any, path: Path) -> None:
     model.producer_name, model.producer_version = PRODUCER, version
+    model.ir_version = _IR_VERSION
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         node.metadata_props.clear()  # stack traces, with this machine's paths
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())

@@ -10,12 +10,14 @@ import torch
 import transformers
 from layer_oracle import SQUASHES, assert_near, exact, random_layer
 from onnx_sessions import library, operators, run, session
+from onnxscript import ir
 from torch import nn
 from trained_models import build, command, error_line, save
 
 import dyt
 import dyt.onnx
 from dyt.cli.export_inputs import find_inputs
+from dyt.onnx import writing
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -31,6 +33,7 @@ class EveryForm(nn.Module):
                 random_layer(6, bias=False),
                 random_layer(6, elementwise_affine=False, squash="erf"),
                 random_layer(4, channels_first=True),
+                random_layer(6, init_shift=1.0),
                 gained,
             ]
         )
@@ -47,7 +50,7 @@ def test_every_form_of_the_layer_runs_at_other_sizes(tmp_path, fused):
         dyt.onnx.export(model, {"x": x}, path, fused=True, dynamic_axes=axes)
     else:
         torch.onnx.export(model, (x,), path, dynamic_shapes=axes, verbose=False)
-    assert [name for name in operators(path) if "." in name] == ["dyt.DyT"] * 9 * fused
+    assert [name for name in operators(path) if "." in name] == ["dyt.DyT"] * 10 * fused
 
     x, loaded = 3 * torch.randn(5, 4, 7, 6), session(path, fused=fused)
     assert loaded.get_inputs()[0].shape == ["batch", 4, "length", 6]
@@ -178,6 +181,7 @@ def test_the_command_writes_a_model_that_runs_alike(tmp_path, family, fused):
     record = json.loads(result.stdout)
     assert (record["files"], record["library"]) == ([str(path)], library())
     assert record["inputs"] == {k: {"dtype": "int64", "shape": ["batch", "length"]} for k in inputs}
+    assert record["limits"] == []
     assert record["error"] < 1e-4
     assert [name for name in operators(path) if "." in name] == ["dyt.DyT", *["dyt.AddDyT"] * 2]
 
@@ -193,7 +197,7 @@ def test_the_command_writes_a_model_that_runs_alike(tmp_path, family, fused):
                 "decoder_input_ids": "decoder_length",
             },
         ),
-        ("wav2vec2", {"input_values": "length"}),
+        ("wav2vec2", {"input_values": "length", "attention_mask": "length"}),
         ("whisper", {"input_features": None, "decoder_input_ids": "decoder_length"}),
     ],
 )
@@ -251,26 +255,27 @@ def test_an_earlier_export_is_replaced_only_when_asked_and_by_a_right_one(
     before = path.read_bytes()
     assert "pass --overwrite" in error_line(command(*arguments))
 
-    def fill_the_disk(model, inputs, draft, **options):
+    def fill_the_disk(exported, draft):
         draft.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def export_wrongly(model, inputs, draft, export=dyt.onnx.export, **options):
-        export(model, inputs, draft, **options)
-        model.classifier.bias.data += 1
+    def save_wrongly(exported, draft, save=writing.save):
+        bias = exported.graph.initializers["model.classifier.bias"]
+        bias.const_value = ir.tensor(bias.const_value.numpy() + 1, name=bias.name)
+        save(exported, draft)
 
-    def branch_on_values(model, inputs, draft, export=dyt.onnx.export, **options):
+    def branch_on_values(*arguments, trace=writing.trace):
         layer = dyt.DyT(4)
         layer.register_forward_hook(lambda _, args, y: y if y.sum() > 0 else -y)
-        export(layer, X, draft)
+        trace(writing.Flat(layer, X), False, None)
 
-    for fault, message in (
-        (fill_the_disk, "disk is full"),
-        (export_wrongly, "model is wrong"),
-        (branch_on_values, "PyTorch cannot export this model: Could not guard"),
+    for step, fault, message in (
+        ("save", fill_the_disk, "disk is full"),
+        ("save", save_wrongly, "model is wrong"),
+        ("trace", branch_on_values, "PyTorch cannot export this model: Could not guard"),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(dyt.onnx, "export", fault)
+            patch.setattr(writing, step, fault)
             assert message in error_line(command(*arguments, "--overwrite"))
         assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
     assert command(*arguments, "--overwrite").exit_code == 0
