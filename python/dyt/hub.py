@@ -35,7 +35,10 @@ def from_pretrained(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """Restores a converted model exactly, with its head, in eval mode.
+    """Loads a transformers or diffusers model with DyT layers, as `save_pretrained` wrote it.
+
+    Only safetensors files are read, never a pickle, and a kernel that the config names is not
+    fetched from the Hub.
 
     Args:
         path: The folder that `save_pretrained` wrote, or a name on the Hugging Face Hub.
@@ -44,11 +47,22 @@ def from_pretrained(
         trust_remote_code: Whether Python code that comes with the checkpoint may run.
         options: Passed to the library's own `from_pretrained`, such as `dtype` or `revision`.
 
-    Only safetensors files are read, never a pickle.
+    Returns:
+        The model in eval mode, with its head, tied weights and embedding scales.
 
     Raises:
         ValueError: The checkpoint is not a DyT model, is damaged, or is of a newer version.
         OSError: It cannot be found.
+
+    Examples:
+        >>> import tempfile, dyt, transformers
+        >>> config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2)
+        >>> model = dyt.convert(transformers.GPT2LMHeadModel(config))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save_pretrained(folder)
+        ...     restored = dyt.from_pretrained(folder)
+        >>> isinstance(restored.transformer.ln_f, dyt.DyT)
+        True
     """
     path = os.fspath(path)
     download = {name: options[name] for name in _DOWNLOAD_OPTIONS if name in options}

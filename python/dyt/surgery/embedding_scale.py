@@ -51,7 +51,7 @@ class EmbeddingScale(nn.Module):
 
     def settle(self) -> None:
         """Gives a scale that is still 0 its starting value."""
-        assert self.tokens
+        assert self.tokens is not None
         with torch.no_grad():
             table: Any = self.tokens[0].weight
             if not table.is_meta:  # as an offloaded one is
@@ -66,7 +66,7 @@ class EmbeddingScale(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # During a forward pass FSDP2 shows a gathered copy, which it then throws away.
-        if name == "scale" and self.tokens and _is_sharded(value):
+        if name == "scale" and self.tokens is not None and _is_sharded(value):
             self._shards = (value,)
         super().__setattr__(name, value)
 
@@ -80,7 +80,7 @@ class EmbeddingScale(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         earlier = [storage_of(value) for key, value in destination.items() if key.endswith(KEY)]
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         # A table may be registered twice, and save_pretrained refuses ties that it does not know.
         if not keep_vars and any(storage is storage_of(self.scale) for storage in earlier):
             destination[f"{prefix}scale"] = self.scale.detach().clone()

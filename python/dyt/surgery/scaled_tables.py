@@ -25,11 +25,12 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
     """Multiplies the output of each named table by a learned scalar. Returns the new scales.
 
     Args:
-        starts: The starting values, with the token table first. None stands for what the recipe
-            "auto" gives for the token table at the first forward pass.
+        starts: The starting values. None stands for what the recipe "auto" gives at the first
+            forward pass for the token table: that of `get_input_embeddings`, or else the first.
     """
     tables = {model.get_submodule(name): start for name, start in starts.items()}
-    tokens, scales = list(tables)[:1], []
+    declared = set(map(_input_table, model.modules())) if None in starts.values() else set()
+    tokens, scales = sorted(tables, key=lambda table: table not in declared)[:1], []
     for table, start in tables.items():
         if hook_of(table) is None:
             scale = EmbeddingScale(start, table.get_parameter("weight")).train(table.training)
@@ -38,7 +39,7 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
             scales.append(scale)
     if scales:
         _remember_places(model)
-        model.register_load_state_dict_pre_hook(_fill_absent_scales)  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_pre_hook(_fill_absent_scales)
     return scales
 
 
@@ -64,19 +65,22 @@ def _remember_places(model: nn.Module) -> None:
                 if _PLACES not in vars(owner):
                     vars(owner)[_PLACES] = {}
                     owner.register_forward_pre_hook(_mend)
-                    owner.register_state_dict_pre_hook(_mend)  # type: ignore[no-untyped-call]
-                    owner.register_load_state_dict_pre_hook(_mend)  # type: ignore[no-untyped-call]
+                    owner.register_state_dict_pre_hook(_mend)
+                    owner.register_load_state_dict_pre_hook(_mend)
                 vars(owner)[_PLACES][name] = hook
                 _tell_adapter(owner)
 
 
 def _lend_encoders_scale(model: nn.Module) -> None:
     """BART and T5 give out a table that they never run, whose output must suit the encoder."""
-    shared = model._modules.get("shared") or _input_table(model)
-    if not isinstance(shared, nn.Embedding) or hook_of(shared) or shared not in model.children():
+    encoder = model._modules.get("encoder")
+    if encoder is None or not _hooks_in(encoder) or (own := _input_table(encoder)) is None:
         return
-    own = _input_table(model._modules.get("encoder"))
-    if own is not None and (hook := hook_of(own)):
+    shared = model._modules.get("shared") or _input_table(model)
+    is_idle = (
+        isinstance(shared, nn.Embedding) and shared in model.children() and not hook_of(shared)
+    )
+    if shared is not None and is_idle and (hook := hook_of(own)):
         _attach(shared, ScaleHook(hook.scale, is_borrowed=True))
 
 
@@ -100,32 +104,35 @@ def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> nn.Mod
     hook = vars(owner).get(_PLACES, {}).get(name)
     if hook is None or isinstance(new, nn.Identity):  # A later pipeline stage has no table.
         return None
-    brought = hook_of(new)
-    if brought is None:
-        # A wrapper that runs the scaled table needs nothing.
-        if not _is_scaled(new) and (_is_table(new) or (old is not None and _is_scaled(old))):
+    brought = _hooks_in(new)
+    if not brought:
+        if _is_table(new) or (old is not None and _hooks_in(old)):
             _attach(new, hook)
-    elif brought is not hook:
+    elif hook not in brought:  # Otherwise it is the same table, or a wrapper that runs it.
         if old is None or new not in old.modules():
             return _twin(new, hook)
-        vars(owner)[_PLACES][name] = brought  # PEFT merges the copy that it trained.
+        vars(owner)[_PLACES][name] = brought[0]  # PEFT merges the copy that it trained.
     return None
 
 
-def _twin(table: nn.Module, hook: ScaleHook) -> nn.Module:
+def _twin(module: nn.Module, hook: ScaleHook) -> nn.Module:
     """The same weights under another scale, as when an encoder and a decoder get one table."""
-    twin = copy.copy(table)
-    vars(twin).update({k: copy.copy(v) for k, v in vars(table).items() if isinstance(v, dict)})
-    twin._modules.pop(ATTRIBUTE, None)
-    for key, other in table._forward_hooks.items():
+    twin = copy.copy(module)
+    vars(twin).update({k: copy.copy(v) for k, v in vars(module).items() if isinstance(v, dict)})
+    for name, child in module._modules.items():
+        if child is not None and _hooks_in(child):
+            twin._modules[name] = _twin(child, hook)
+            _tell_adapter(twin)
+    for key, other in module._forward_hooks.items():
         if isinstance(other, ScaleHook):
             twin._forward_hooks[key] = hook
-    _attach(twin, hook)
+            twin._modules.pop(ATTRIBUTE, None)
+            _attach(twin, hook)
     return twin
 
 
-def _is_scaled(module: nn.Module) -> bool:
-    return any(map(hook_of, module.modules()))
+def _hooks_in(module: nn.Module) -> list[ScaleHook]:
+    return [hook for inner in module.modules() if (hook := hook_of(inner))]
 
 
 def _is_table(module: nn.Module) -> bool:
@@ -139,7 +146,7 @@ def _mend(owner: nn.Module, *_: Any) -> None:
         table = owner._modules.get(name)
         if table is None or ATTRIBUTE in table._modules:
             continue
-        if hook_of(table) is hook or (_is_table(table) and not _is_scaled(table)):
+        if hook_of(table) is hook or (_is_table(table) and not _hooks_in(table)):
             _attach(table, hook)
 
 
@@ -166,7 +173,8 @@ def _fill_absent_scales(model: nn.Module, state: dict[str, Tensor], prefix: str,
     named = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
     given = {id(parameter): state[name] for name, parameter in named if name in state}
     for name, table in modules.items():
-        if ATTRIBUTE in table._modules and (rows := given.get(id(table.weight))) is not None:
+        rows = given.get(id(table._parameters.get("weight")))
+        if ATTRIBUTE in table._modules and rows is not None:
             scale = table.get_parameter(KEY)
             one = rows.new_ones(1) if scale.is_meta else torch.ones_like(scale)
             state.setdefault(f"{name}.{KEY}", given.get(id(scale), one))

@@ -23,11 +23,29 @@ def _added_parameters(model: nn.Module) -> set[int]:
 
 
 def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Two groups for an optimizer: the parameters that decay, then those that do not.
+    """Builds an optimizer's parameter groups, with no weight decay on DyT's parameters.
 
     Exempt are all of DyT's and the embedding scale and, as is usual, every other vector or scalar
     (biases, remaining norms) and what a timm model's `no_weight_decay()` names. Frozen parameters
     are left out. Call it after converting, and after FSDP2.
+
+    Args:
+        model: The converted model.
+        weight_decay: The decay of the parameters that are not exempt.
+
+    Returns:
+        Two groups: the parameters that decay, then those that do not.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ValueError: `weight_decay` is negative or not finite.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(8), torch.nn.Linear(8, 2))
+        >>> optimizer = torch.optim.AdamW(dyt.param_groups(model, 0.1))
+        >>> [(len(group["params"]), group["weight_decay"]) for group in optimizer.param_groups]
+        [(1, 0.1), (4, 0.0)]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -51,9 +69,28 @@ def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
 
 
 def exempt_from_decay(trainer: Trainer) -> Trainer:
-    """Makes a transformers `Trainer` spare DyT's parameters as it spares a norm's, and returns it.
+    """Turns off weight decay for DyT's parameters in a transformers `Trainer`.
 
     The Trainer goes by class and name, so it would decay alpha and weight in GPT-2 and others.
+
+    Args:
+        trainer: A `Trainer` that has not built its optimizer yet.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        TypeError: `trainer` is not a `Trainer`.
+        ValueError: It already has an optimizer.
+
+    Examples:
+        >>> import tempfile, torch, transformers, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(8), torch.nn.Linear(8, 2))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     arguments = transformers.TrainingArguments(folder, weight_decay=0.1)
+        ...     trainer = dyt.exempt_from_decay(transformers.Trainer(model, arguments))
+        >>> trainer.get_decay_parameter_names(model)
+        ['1.weight']
     """
     usual = getattr(trainer, "get_decay_parameter_names", None)
     if usual is None:

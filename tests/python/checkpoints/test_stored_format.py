@@ -164,3 +164,14 @@ def test_code_in_the_folder_runs_only_when_the_user_asks(folder, monkeypatch, tm
     assert not mark.exists()
     model = dyt.from_pretrained(folder, trust_remote_code=True)
     assert (type(model).__name__, type(model.model.norm)) == ("Own", dyt.DyT)
+
+
+@pytest.mark.parametrize("kind", ["attn", "experts"])
+@pytest.mark.parametrize(
+    "key", ["{}_implementation", "_{}_implementation", "_{}_implementation_internal"]
+)
+def test_a_kernel_that_the_config_names_is_not_used(folder, kind, key):
+    named = {key.format(kind): "not a kernel"}
+    assert dyt.hub.without_loader_keys({"a": [{"b": named}], **named}) == {"a": [{"b": {}}]}
+    edit_config(folder, **named)
+    assert getattr(dyt.from_pretrained(folder).config, f"_{kind}_implementation") != "not a kernel"

@@ -33,7 +33,7 @@ def torchrun(script, *arguments):
 def test_ddp_fsdp_and_dtensor_agree_with_one_process(tmp_path, subtests):
     torchrun(HERE / "two_ranks.py", tmp_path)
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
-    assert len(first) == 9
+    assert len(first) == 10
     for scenario in first:
         with subtests.test(scenario):
             assert first[scenario] == "passed", first[scenario]

@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.nn.parallel import DistributedDataParallel
 
 import dyt
+from dyt.surgery.scaled_tables import add_scales
 
 TOKENS = torch.randint(20, (4, 6), generator=torch.Generator().manual_seed(0))
 EXAMPLE = {"ids": TOKENS}
@@ -99,6 +100,20 @@ def fsdp_gives_each_layer_its_start_after_the_meta_device():
         whole(p).item() for p in (block.norm1.alpha, block.norm2.alpha, model.table.dyt_scale.scale)
     ]
     assert starts == pytest.approx([0.4, 2.0, 8**0.5])
+
+
+def fsdp_settles_a_scale_on_the_whole_table_and_keeps_it():
+    for device in "meta", "cpu":
+        with torch.device(device):
+            model = LanguageModel()
+        add_scales(model, {"table": None})
+        sharded(model).to_empty(device="cpu")
+        for parameter in model.parameters():
+            if parameter is not model.table.dyt_scale.scale:
+                nn.init.constant_(parameter.to_local(), 0.1 + 0.1 * dist.get_rank())
+        model.table.dyt_scale.reset_parameters()
+        model(own_half()).backward()
+        assert whole(model.table.dyt_scale.scale).item() == pytest.approx(0.025**-0.5)
 
 
 def a_distributed_checkpoint_round_trips():
@@ -197,6 +212,7 @@ SCENARIOS = [
     fsdp_gives_the_gradients_of_one_process,
     fsdp_trains_in_mixed_precision_and_in_bfloat16,
     fsdp_gives_each_layer_its_start_after_the_meta_device,
+    fsdp_settles_a_scale_on_the_whole_table_and_keeps_it,
     a_distributed_checkpoint_round_trips,
     converting_a_distributed_model_is_refused,
     layers_added_behind_the_wrappers_back_are_found,
