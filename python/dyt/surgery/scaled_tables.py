@@ -73,14 +73,12 @@ def _remember_places(model: nn.Module) -> None:
 
 def _lend_encoders_scale(model: nn.Module) -> None:
     """BART and T5 give out a table that they never run, whose output must suit the encoder."""
-    encoder = model._modules.get("encoder")
-    if encoder is None or not _hooks_in(encoder) or (own := _input_table(encoder)) is None:
+    children = dict(model.named_children())
+    if "encoder" not in children or not _hooks_in(children["encoder"]):
         return
-    shared = model._modules.get("shared") or _input_table(model)
-    is_idle = (
-        isinstance(shared, nn.Embedding) and shared in model.children() and not hook_of(shared)
-    )
-    if shared is not None and is_idle and (hook := hook_of(own)):
+    own, shared = _input_table(children["encoder"]), children.get("shared") or _input_table(model)
+    is_idle = shared in children.values() and isinstance(shared, nn.Embedding)
+    if is_idle and own and shared and not hook_of(shared) and (hook := hook_of(own)):
         _attach(shared, ScaleHook(hook.scale, is_borrowed=True))
 
 
@@ -173,11 +171,11 @@ def _fill_absent_scales(model: nn.Module, state: dict[str, Tensor], prefix: str,
     named = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
     given = {id(parameter): state[name] for name, parameter in named if name in state}
     for name, table in modules.items():
-        rows = given.get(id(table._parameters.get("weight")))
+        rows = given.get(id(getattr(table, "weight", None))) if hook_of(table) else None
         if ATTRIBUTE in table._modules and rows is not None:
             scale = table.get_parameter(KEY)
             one = rows.new_ones(1) if scale.is_meta else torch.ones_like(scale)
             state.setdefault(f"{name}.{KEY}", given.get(id(scale), one))
 
 
-nn.modules.module.register_module_module_registration_hook(_on_assignment)
+nn.modules.module.register_module_module_registration_hook(_on_assignment)  # type: ignore[arg-type]

@@ -198,3 +198,11 @@ def test_a_model_with_a_new_table_compiles_whole_and_exports(plain):
     plain.tokens = equal_table(plain.tokens)
     torch.testing.assert_close(torch.compile(plain, fullgraph=True, backend="eager")(FEW), expected)
     torch.testing.assert_close(torch.export.export(plain, (FEW,)).module()(FEW), expected)
+
+
+def test_a_model_that_was_never_converted_is_left_alone(plain):
+    model = PlainModel()
+    model.tokens = table = equal_table(plain.tokens)
+    assert model.tokens is table
+    assert torch.equal(table(FEW), table.weight[FEW])
+    assert vars(model).keys() == vars(PlainModel()).keys()
