@@ -1,9 +1,12 @@
 """The `dyt` command, which needs the extra `cli`."""
 
+import os
 import sys
 
 
 def main() -> None:
+    # Some models, such as Mamba, would fetch a kernel from the Hub as they are built.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     try:
         from dyt.cli import app
     except ModuleNotFoundError as error:

@@ -118,7 +118,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         output = arguments.output or Path(scratch, "model")
-        with Workspace(output, marker="conversion.json", overwrite=True) as workspace:
+        with Workspace(output, marker="conversion.json", overwrite=True, resumes=True) as workspace:
             study = Study(workspace, arguments.model, minutes=arguments.minutes)
             study.prepare(tests, arguments.at)
             record = study.run()

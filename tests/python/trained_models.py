@@ -1,5 +1,6 @@
 """Small models for the tests of probing and distilling, in memory and saved as users have them."""
 
+import json
 import random
 import re
 
@@ -90,6 +91,16 @@ def save(family, folder):
 
 def command(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def converted(source, out, *options):
+    """The result and the record of a conversion, whose exit status must follow its verdict."""
+    minutes = [] if "--minutes" in options else ["--minutes", 0]
+    result = command("convert", source, "-o", out, *minutes, *options)
+    assert result.exit_code in (0, 3), result.output
+    record = json.loads((out / "conversion.json").read_text())
+    assert (result.exit_code == 3) == (record["verdict"] == "poor")
+    return result, record
 
 
 def error_line(result):

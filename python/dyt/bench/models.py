@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dyt.bench.results import Row, compare
 from dyt.bench.timing import Job
+from dyt.hub import without_loader_keys
 from dyt.surgery import find_norms, make_dyt, replace_norms
 
 ROUNDS = 11
@@ -43,7 +44,8 @@ def load_config(name: str) -> Any:
     if name in PRESETS:
         model_type, options = PRESETS[name]
         return AutoConfig.for_model(model_type, **options)
-    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = type(AutoConfig.from_pretrained(name, trust_remote_code=False))
+    return kind.from_dict(without_loader_keys(kind.get_config_dict(name)[0]))
 
 
 def build(config: Any, dtype: torch.dtype) -> Any:

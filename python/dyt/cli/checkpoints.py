@@ -14,10 +14,9 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from dyt.cli.workspace import Workspace
+from dyt.cli.workspace import DISTILLATION, Workspace
 from dyt.trained.distillation import Distiller, Step
 
-_NAME = "distillation.safetensors"
 _MIN_SECONDS_BETWEEN = 20
 # Saving takes at most one part in this many of the time.
 _TIME_PER_SAVE = 40
@@ -45,7 +44,7 @@ class Checkpoints:
         """Takes `distiller` to where the last run stopped."""
         self._workspace, self._distiller = workspace, distiller
         self._due = time.monotonic() + _MIN_SECONDS_BETWEEN
-        state, notes = load_tensors(workspace, _NAME)
+        state, notes = load_tensors(workspace, DISTILLATION)
         if state:
             distiller.load(state)
             distiller.position = Step(**json.loads(notes["position"]))
@@ -53,7 +52,7 @@ class Checkpoints:
     def save(self) -> None:
         started = time.monotonic()
         position = json.dumps(dataclasses.asdict(self._distiller.position))
-        save_tensors(self._workspace, _NAME, self._distiller.state(), position=position)
+        save_tensors(self._workspace, DISTILLATION, self._distiller.state(), position=position)
         now = time.monotonic()
         self._due = now + max(_MIN_SECONDS_BETWEEN, _TIME_PER_SAVE * (now - started))
 

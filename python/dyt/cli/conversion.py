@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import math
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,10 @@ from torch import nn
 import dyt
 from dyt.cli.checkpoints import Checkpoints, load_tensors, polite_stop, save_tensors
 from dyt.cli.errors import CommandError
-from dyt.cli.inputs import open_inputs
-from dyt.cli.progress import clock, say, stage
-from dyt.cli.workspace import Workspace
+from dyt.cli.inputs import describe_data, open_inputs
+from dyt.cli.privacy import remove_paths
+from dyt.cli.progress import say, stage
+from dyt.cli.workspace import SAMPLES, Workspace
 from dyt.data.datasets import Labelled, RunningText
 from dyt.data.sampling import sample_text
 from dyt.report import figures
@@ -29,18 +28,20 @@ from dyt.trained.batches import run, sent_to
 from dyt.trained.calibration import norms_to_replace
 from dyt.trained.distillation import Distiller, Step
 from dyt.trained.outputs import read_output
-from dyt.trained.quality import compare, verdict
+from dyt.trained.quality import best, compare, verdict
 from dyt.trained.timing import time_both
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CALIBRATION_BATCHES = 8
 _CALIBRATION_CLIPS = 32
 _PICTURE_BATCHES = 4
+# Distillation picks its best step on these, so that the held-out examples stay unseen by it.
+_VALIDATION_BATCHES, _VALIDATION_SEED = 4, 2**32
 _SAMPLING_SHARE = 0.15
-# The original, the student, its gradients, Adam's two moments, and 16-bit copies for the products.
-_COPIES_TO_DISTIL, _COPIES_TO_FIT = 6.5, 3.2
-# Two checkpoints of three copies each, while one replaces the other.
-_COPIES_ON_DISK = 6
+# The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
+_COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3.2
+# Two checkpoints of four copies each, while one replaces the other.
+_COPIES_ON_DISK = 8
 
 
 class Conversion:
@@ -63,35 +64,36 @@ class Conversion:
         self._batches = list(itertools.islice(self.dataset.stream(seed=0), count))
         self._norms = norms_to_replace(self.original, self._batches[0], keep)
         self._workspace, self._minutes, self._keep = workspace, minutes, keep
-        self._source = "built-in text" if data is None else data.name
+        self._data = describe_data(data)
         self.quality: dict[str, Any] = {}
+        self.worst_examples: list[tuple[float | None, str]] = []  # The user's: never saved.
 
-        parameters = [p.detach() for p in self.original.parameters()]
-        size = sum(parameter.nbytes for parameter in parameters)
+        size = sum(parameter.nbytes for parameter in self.original.parameters())
         workspace.require_space(size * (_COPIES_ON_DISK if minutes else 1))
-        weights = [math.fsum(p.flatten()[:: p.numel() // 256 + 1].tolist()) for p in parameters]
-        if not math.isfinite(sum(weights)):
-            raise CommandError(f"{model} has weights that are NaN or infinite")
+        weights = self.subject.fingerprint
         settings = {"dyt": dyt.__version__, "weights": weights, "data": [files, column]}
         workspace.claim({**settings, "minutes": minutes, "keep": list(keep)})
 
     def run(self) -> dict[str, Any]:
-        """Makes the output folder, and returns what its conversion.json holds."""
-        say(f"{self.subject.name}: {len(self._norms)} norms to replace, on {self.original.device}")
+        """Makes the output folder from the best model seen, and returns its conversion.json."""
+        say(f"{self.subject.title}: {len(self._norms)} norms to replace, on {self.original.device}")
         self.evaluate("plain_swap", self._plain_swap())
-        student = copy.deepcopy(self.original)
-        with stage("Fitting each DyT") as update:
-            dyt.calibrate(
-                student, self._batches, keep=self._keep, progress=lambda n, of: update(n / of)
-            )
+        student = self._calibrated()
         self.evaluate("calibrated", student)
         position = Step()
         if self._minutes:
             position = self._distil(student)
             self.evaluate("distilled", student)
 
+        worst = {name: quality.pop("worst_examples") for name, quality in self.quality.items()}
+        saved = best(self.quality)
+        self.worst_examples = worst[saved]
+        if self.quality[saved] != list(self.quality.values())[-1]:
+            del student  # Making the better one again takes less memory than keeping it.
+            student = self._calibrated() if saved == "calibrated" else self._plain_swap()
+
         with stage("Timing, drawing and saving"):
-            record = self._record(student, position)
+            record = self._record(student, saved, position)
             self._save(student, record)
         self._workspace.publish()
         return record
@@ -107,11 +109,12 @@ class Conversion:
             self.quality[name] = self.compare(model, batches())
 
     def compare(self, model: nn.Module, batches: Iterable[Labelled]) -> dict[str, Any]:
+        modules = self.subject.sentence_modules
         return compare(
             model,
             self.original,
             ((batch.inputs, batch.labels) for batch in batches),
-            pooling=self.subject.pooling,
+            embed=modules if modules and modules.after else None,
             next_token=self.subject.predicts_next_token,
         )
 
@@ -124,18 +127,29 @@ class Conversion:
         replace_norms(model, {norm.name: make_dyt(norm, alpha=0.5) for norm in self._norms})
         return model
 
+    def _calibrated(self) -> nn.Module:
+        model: nn.Module = copy.deepcopy(self.original)
+        with stage("Fitting each DyT") as update:
+            return dyt.calibrate(
+                model, self._batches, keep=self._keep, progress=lambda n, of: update(n / of)
+            )
+
     def _distil(self, student: nn.Module) -> Step:
         minutes = self._minutes
         if isinstance(self.dataset, RunningText) and self.dataset.wants_samples:
             self._sample(self.dataset, 60 * minutes * _SAMPLING_SHARE)
             minutes *= 1 - _SAMPLING_SHARE
 
-        example, pooling = self._batches[0], self.subject.pooling
-        with Distiller(student, self.original, example, minutes=minutes, pooling=pooling) as work:
+        example, modules = self._batches[0], self.subject.sentence_modules
+        pooling = modules.pooling if modules else "mean"
+        checks = list(itertools.islice(self.dataset.stream(_VALIDATION_SEED), _VALIDATION_BATCHES))
+        with Distiller(
+            student, self.original, example, validation=checks, minutes=minutes, pooling=pooling
+        ) as work:
             checkpoints = Checkpoints(self._workspace, work)
             start = work.position
             if start.steps:
-                say(f"Resuming after {start.steps} steps, {clock(start.seconds)} into the run")
+                say(f"Resuming after {start.steps} steps, {start.seconds:.0f} seconds into the run")
             with polite_stop() as stop, stage("Distilling", start.done) as update:
                 for step in work.run(self.dataset.stream(seed=start.steps + 1)):
                     if stop.is_set():
@@ -148,7 +162,7 @@ class Conversion:
             return work.position
 
     def _sample(self, dataset: RunningText, seconds: float) -> None:
-        saved, _ = load_tensors(self._workspace, "samples.safetensors")
+        saved, _ = load_tensors(self._workspace, SAMPLES)
         if not saved:
             with stage("Sampling text from the model") as update:
                 saved["ids"] = sample_text(
@@ -158,17 +172,17 @@ class Conversion:
                     length=dataset.length,
                     progress=lambda elapsed: update(elapsed / seconds),
                 )
-            save_tensors(self._workspace, "samples.safetensors", saved)
+            save_tensors(self._workspace, SAMPLES, saved)
         dataset.samples = saved["ids"]
 
-    def _record(self, student: nn.Module, position: Step) -> dict[str, Any]:
+    def _record(self, student: nn.Module, saved: str, position: Step) -> dict[str, Any]:
         layers = {n: m for n, m in student.named_modules() if isinstance(m, dyt.DyT)}
         norms = find_norms(self.original, sent_to(self.original, self._batches[0]))
         asked = select("keep", self._keep, norms, self.original)
         return {
             "version": FORMAT_VERSION,
-            "model": self.subject.name,
-            "data": self._source,
+            **self.subject.origin,
+            "data": self._data,
             "device": str(self.original.device),
             "minutes": self._minutes,
             "steps": position.steps,
@@ -179,21 +193,20 @@ class Conversion:
                 if layers.keys().isdisjoint(norm.names)
             },
             "quality": self.quality,
-            "verdict": verdict(list(self.quality.values())[-1]),
+            "saved": saved,
+            "verdict": verdict(self.quality[saved]),
             "timing": time_both(self.original, student, self._batches[0]),
         }
 
     def _save(self, student: Any, record: dict[str, Any]) -> None:
         folder = self._workspace.result
         curves = dyt.probe(self.original, self._batches[:_PICTURE_BATCHES])
-        picture = figures.png(figures.overview_figure(curves, self.subject.name))
+        picture = figures.png(figures.overview_figure(curves, self.subject.title))
         (folder / "s-curves.png").write_bytes(picture)
         write_json(folder / "conversion.json", record)
         student.save_pretrained(folder)
-        self.subject.preprocessor.save_pretrained(folder)
-        for path, file in self.subject.companions.items():
-            (folder / path).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, folder / path)
+        self.subject.save_processing(folder)
+        remove_paths(folder)
         self._check_reload(student, folder)
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +10,9 @@ import typer
 
 from dyt.cli import options
 from dyt.cli.errors import CommandError, one_line_errors
-from dyt.report.tables import printable, quality_table, timing_table
-from dyt.trained.quality import is_worse
+from dyt.report.tables import STAGES, number, printable, quality_table, timing_table
 
+_POOR_STATUS = 3
 _VERDICTS = {
     "close": "The converted model is close to the original on this data.",
     "fair": "The converted model is near the original, but not equal to it. Test it on your own "
@@ -39,7 +40,8 @@ def convert(
 ) -> None:
     """Replace a trained model's norms with DyT, and distil it from the original.
 
-    If it is interrupted, the same command resumes it.
+    If it is interrupted, the same command resumes it. Exit status 3 means that the folder is
+    written, and the model is poor.
     """
     with one_line_errors():
         if not 0 <= minutes < math.inf:
@@ -48,7 +50,7 @@ def convert(
 
         inputs = [Path(model), data]
         with Workspace(
-            output, marker="conversion.json", overwrite=overwrite, inputs=inputs
+            output, marker="conversion.json", overwrite=overwrite, resumes=True, inputs=inputs
         ) as work:
             from dyt.cli.conversion import Conversion
 
@@ -62,22 +64,27 @@ def convert(
                 keep=keep or [],
             )
             record = conversion.run()
-        print(json.dumps(record, indent=1) if as_json else _summary(record, output))
+        worst = _worst_examples(conversion.worst_examples)
+        if as_json:
+            print(worst, file=sys.stderr)
+        print(json.dumps(record, indent=1) if as_json else _summary(record, worst, output))
+    if record["verdict"] == "poor":
+        raise typer.Exit(_POOR_STATUS)
 
 
-def _summary(record: dict[str, Any], output: Path) -> str:
-    lines = [f"Replaced {len(record['replaced'])} norms with DyT."]
-    lines += (f"Left {name}: {reason}." for name, reason in record["kept"].items())
-    stages = record["quality"]
-    if "distilled" in stages and is_worse(stages["distilled"], stages["calibrated"]):
-        lines.append(
-            f"Distilling for {record['steps']} steps made the model worse than calibration alone. "
-            "Give it more --minutes, or 0 for the calibrated model."
-        )
-    lines += [
+def _worst_examples(examples: list[tuple[float | None, str]]) -> str:
+    lines = (f"  {number(score)}  {printable(text)}" for score, text in examples)
+    return "\n".join(["The worst examples of the saved model:", *lines])
+
+
+def _summary(record: dict[str, Any], worst: str, output: Path) -> str:
+    lines = [
+        f"Replaced {len(record['replaced'])} norms with DyT.",
+        *(f"Left {name}: {reason}." for name, reason in record["kept"].items()),
+        f"Saved the {STAGES[record['saved']]} model, the best of those measured.",
         _VERDICTS[record["verdict"]],
         f"The curves: {output / 's-curves.png'}",
         f"The model:  dyt.from_pretrained({str(output)!r})",
     ]
-    tables = (timing_table(record["timing"]), quality_table(record["quality"]))
-    return "\n\n".join([*map(str, tables), "\n".join(map(printable, lines))])
+    parts = (quality_table(record["quality"]), worst, timing_table(record["timing"]))
+    return "\n\n".join([*map(str, parts), "\n".join(map(printable, lines))])

@@ -13,6 +13,7 @@ import typer
 
 from dyt.report.tables import printable
 
+USE_PYTHON = "load it yourself, and use dyt.probe, dyt.calibrate and dyt.distill"
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory", "bad_alloc")
 
@@ -27,6 +28,12 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def statuses(error: BaseException) -> set[int]:
+    """The HTTP statuses behind an error."""
+    responses = (getattr(cause, "response", None) for cause in causes(error))
+    return {getattr(response, "status_code", 0) for response in responses}
 
 
 def resource_problem(error: BaseException) -> str | None:

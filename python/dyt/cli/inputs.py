@@ -44,15 +44,24 @@ def open_inputs(
     tokens, pictures = _CPU_BATCH if subject.model.device.type == "cpu" else _GPU_BATCH
     dataset: Dataset
     if subject.modality == "text":
-        kind = RunningText if subject.predicts_next_token else Texts
         texts = read_texts(files, column) if files else None
-        dataset = kind(subject.preprocessor, texts, tokens, subject.token_limit)
+        arguments = (subject.preprocessor, texts, tokens, subject.token_limit)
+        if subject.predicts_next_token:
+            dataset = RunningText(*arguments)
+        else:
+            modules = subject.sentence_modules
+            dataset = Texts(*arguments, prepare=modules.prepare if modules else str)
     else:
         dataset = Media(subject.preprocessor, files, subject.modality, pictures)
     decodes = subject.modality == "text" or subject.model.can_generate()
     if subject.model.config.is_encoder_decoder and decodes:
         dataset = _WithDecoder(dataset, subject.model)
     return subject, dataset, fingerprint(files)
+
+
+def describe_data(data: Path | None) -> str:
+    """For files that get shared, so it gives no name."""
+    return "built-in text" if data is None else "the user's own data"
 
 
 class _WithDecoder(Dataset):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import json
+import copy
 import logging
 import os
+import shutil
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dyt.cli.errors import CommandError, causes, resource_problem
+from dyt.cli.errors import USE_PYTHON, CommandError, causes, resource_problem, statuses
 from dyt.cli.memory import require_memory
-from dyt.hub import fetch
-from dyt.trained.outputs import Pooling
+from dyt.cli.source import load_weights, optional_file
+from dyt.hub import without_loader_keys
+
+if TYPE_CHECKING:
+    from dyt.cli.sentence_modules import SentenceModules
 
 _MODALITIES = {
     "input_ids": "text",
@@ -26,6 +29,14 @@ _MODALITIES = {
     "input_values": "audio",
     "input_features": "audio",
 }
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_OTHER_FILES = (
+    "generation_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 _NO_NETWORK = ("Connect", "Timeout", "Offline", "Proxy", "LocalEntryNotFound")
 _DEFAULT_LIMIT = 512
 
@@ -34,13 +45,33 @@ _DEFAULT_LIMIT = 512
 class Subject:
     """A trained model, in float32 and eval mode."""
 
-    name: str
     model: Any
     modality: str  # "text", "image" or "audio"
     preprocessor: Any
-    pooling: Pooling = "mean"
-    # A sentence-transformers model's other files, by their path in its folder.
-    companions: dict[str, Path] = field(default_factory=dict)
+    processor: Any  # all of it, where the preprocessor is only a part
+    vocabulary_files: list[Path]
+    sentence_modules: SentenceModules | None
+    hub_id: str | None  # None for a folder, whose path is never written down
+    revision: str | None
+    fingerprint: str
+
+    @property
+    def title(self) -> str:
+        return self.hub_id or type(self.model).__name__
+
+    @property
+    def origin(self) -> dict[str, str | None]:
+        return {"model": self.hub_id or self.fingerprint, "revision": self.revision}
+
+    def save_processing(self, folder: Path) -> None:
+        """Saves all that goes before and after the model."""
+        for part in (self.preprocessor, self.processor, self.sentence_modules):
+            if part is not None:
+                part.save_pretrained(folder)
+        # A tokenizer reads files that it does not save, such as Whisper's normalizer.json.
+        for file in self.vocabulary_files:
+            if not (folder / file.name).exists():
+                shutil.copyfile(file, folder / file.name)
 
     @property
     def predicts_next_token(self) -> bool:
@@ -58,7 +89,8 @@ class Subject:
         padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
         positions -= 0 if padding is None else padding + 1
         limit = positions if positions > 0 else _DEFAULT_LIMIT
-        return int(min(limit, self.preprocessor.model_max_length))
+        chosen = self.sentence_modules and self.sentence_modules.token_limit
+        return int(min(limit, chosen or self.preprocessor.model_max_length))
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -82,41 +114,61 @@ def load(name: str, device: torch.device, *, copies: float) -> Subject:
 
 
 def _load(name: str, device: torch.device, copies: float) -> Subject:
-    try:
-        settings_file = fetch(name, "config.json", {})
-    except FileNotFoundError as error:
-        raise CommandError(str(error)) from None
-    if settings_file is None:
+    config_file = transformers.utils.cached_file(name, "config.json")
+    if config_file is None:
         raise CommandError(f"{name} has no config.json; pass a folder that save_pretrained wrote")
-    settings = json.loads(settings_file.read_bytes())
+    config = _config(name)
+    base_class = transformers.MODEL_MAPPING.get(type(config), None)
+    model_class = getattr(transformers, next(iter(config.architectures or []), ""), base_class)
+
+    modules = None
+    # Without a head, the score depends on the pooling, so offline it may not be guessed either.
+    if listing := optional_file(name, "modules.json", trust_cache=model_class is not base_class):
+        from dyt.cli.sentence_modules import SentenceModules
+
+        modules = SentenceModules(name, listing).to(device, torch.float32).eval()
+        if modules.after and modules.reads_states:  # The library drops a head and a decoder.
+            model_class = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), base_class)
+    if model_class is None:
+        raise CommandError(f"the config of {name} names no class of transformers; {USE_PYTHON}")
+
+    with torch.device("meta"):
+        outline = model_class(copy.deepcopy(config))
+    modality = _MODALITIES.get(outline.main_input_name)
+    if modality is None or {"text_config", "vision_config"} <= set(config.sub_configs):
+        raise CommandError(f"{name} needs more than text, pictures or audio alone; {USE_PYTHON}")
+    require_memory(name, int(4 * copies * outline.num_parameters()), device)
+
+    known = (*_TOKENIZER_FILES, *_PROCESSOR_FILES, *_OTHER_FILES)
+    present = {path for path in known if optional_file(name, path)}
+    preprocessor, processor = _preprocessor(name, modality), None
+    if present & {*(_PROCESSOR_FILES if modality == "text" else _TOKENIZER_FILES)}:
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    tokenizer = getattr(processor, "tokenizer", processor or preprocessor)
+    paths = getattr(tokenizer, "vocab_files_names", {}).values()
+    files = [file for path in paths if (file := optional_file(name, path))]
+    if modules:
+        modules.measure_prompt(preprocessor)
+    model, fingerprint = load_weights(name, model_class, config)
+    hub_id, revision = (
+        (None, None) if Path(name).is_dir() else (name, Path(config_file).parent.name)
+    )
+    parts = (preprocessor, processor, files, modules)
+    return Subject(model.to(device).eval(), modality, *parts, hub_id, revision, fingerprint)
+
+
+def _config(name: str) -> Any:
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
     if "dyt" in settings:
         raise CommandError(f"{name} is converted already; load it with dyt.from_pretrained")
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise CommandError(
-            f"{name} needs Python code of its own, which this command never runs; load it "
-            "yourself, and use dyt.probe, dyt.calibrate and dyt.distill"
+            f"{name} needs Python code of its own, which this command never runs; {USE_PYTHON}"
         )
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    model_class = getattr(transformers, next(iter(config.architectures or []), ""), None)
-    model_class = model_class or transformers.MODEL_MAPPING[type(config)]
-    with torch.device("meta"):
-        outline = model_class(config)
-    modality = _MODALITIES.get(outline.main_input_name)
-    if modality is None or {"text_config", "vision_config"} <= set(config.sub_configs):
-        raise CommandError(
-            f"{name} needs more than text, pictures or audio alone; make its batches yourself, "
-            "and use dyt.probe, dyt.calibrate and dyt.distill"
-        )
-    require_memory(name, int(4 * copies * outline.num_parameters()), device)
-
-    preprocessor = _preprocessor(name, modality)
-    model = model_class.from_pretrained(name, dtype=torch.float32, weights_only=True)
-    subject = Subject(name, model.to(device).eval(), modality, preprocessor)
-    subject.companions = dict(_companions(name))
-    for path, file in subject.companions.items():
-        if path.endswith("Pooling/config.json"):
-            subject.pooling = _pooling(json.loads(file.read_bytes()))
-    return subject
+    if settings.get("quantization_config"):  # Several quantisers fetch their kernels from the Hub.
+        raise CommandError(f"{name} is quantised; pass the model that it was made from")
+    kind = type(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+    return kind.from_dict(without_loader_keys(settings))
 
 
 def _preprocessor(name: str, modality: str) -> Any:
@@ -131,45 +183,22 @@ def _preprocessor(name: str, modality: str) -> Any:
     return tokenizer
 
 
-def _optional_file(name: str, path: str) -> Path | None:
-    try:
-        return fetch(name, path, {})
-    except OSError:  # Offline, a file that is not in the cache may well not exist.
-        return None
-
-
-def _companions(name: str) -> Iterator[tuple[str, Path]]:
-    """They say how the tokens' states become one embedding, which the converted model must too."""
-    modules = _optional_file(name, "modules.json")
-    if modules is None:
-        return
-    paths = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
-    for module in json.loads(modules.read_bytes()):
-        folder = module.get("path", "")
-        if folder.replace("_", "").isalnum():
-            paths += [f"{folder}/config.json", f"{folder}/model.safetensors"]
-    yield from ((path, file) for path in paths if (file := _optional_file(name, path)))
-
-
-def _pooling(settings: dict[str, Any]) -> Pooling:
-    mode = settings.get("pooling_mode")
-    if mode == "cls" or settings.get("pooling_mode_cls_token"):
-        return "first"
-    return "last" if mode == "lasttoken" or settings.get("pooling_mode_lasttoken") else "mean"
-
-
 def _why_not(name: str, error: Exception) -> str:
     names = " ".join(type(cause).__name__ for cause in causes(error))
-    statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes(error)}
     if "GatedRepo" in names:
         return f"{name} is gated; accept its terms on the Hugging Face Hub, and run hf auth login"
-    if statuses & {401, 403, 404} or "HFValidationError" in names:
+    if statuses(error) & {401, 403, 404} or "HFValidationError" in names:
         return (
             f"{name} is not a folder, and the Hugging Face Hub has no such transformers model "
             "for you; check the name, or log in if it is private"
         )
+    if (status := max(statuses(error))) >= 400:
+        return f"the Hugging Face Hub answered {status} for a file of {name}; try again later"
     if any(word in names for word in _NO_NETWORK):
-        return f"cannot reach the Hugging Face Hub to fetch {name}; check the network"
+        return (
+            f"cannot reach the Hugging Face Hub to fetch {name}; check the network, or set "
+            "HF_HUB_OFFLINE=1 if all of its files are in the cache"
+        )
     return f"cannot load {name}: {str(error).strip().splitlines()[0] if str(error) else names}"
 
 

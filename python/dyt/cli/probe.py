@@ -39,13 +39,13 @@ def probe(
         workspace = output and stack.enter_context(
             Workspace(output, marker=_MARKER, overwrite=overwrite, inputs=[Path(model), data])
         )
-        from dyt.cli.inputs import open_inputs
+        from dyt.cli.inputs import describe_data, open_inputs
 
         subject, dataset, _ = open_inputs(model, data, column, device, copies=_COPIES_IN_MEMORY)
         chosen = itertools.islice(dataset.once(), batches)
         result = dyt.probe(subject.model, _with_progress(chosen, batches))
-        source = "built-in text" if data is None else data.name
-        record = {**result.to_dict(), "model": model, "data": source}
+        source = describe_data(data)
+        record = {**result.to_dict(), **subject.origin, "data": source}
         if workspace:
             from dyt.report.page import write_json, write_report
 
@@ -54,9 +54,9 @@ def probe(
                 write_report(
                     workspace.result,
                     result,
-                    model=model,
+                    model=subject.title,
                     data=source,
-                    token_name=subject.token_name,
+                    token_name=subject.token_name if data is None else None,
                     progress=update,
                 )
             workspace.publish()

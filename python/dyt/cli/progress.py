@@ -1,15 +1,13 @@
-"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+"""Progress on stderr: a bar on a terminal, and an update now and then in a log."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator
 from typing import Protocol
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from tqdm import tqdm
 
 from dyt.report.tables import printable
 
@@ -24,32 +22,21 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes}:{seconds:02}"
-
-
 @contextlib.contextmanager
 def stage(title: str, done_before: float = 0) -> Iterator[Update]:
     """Gives a function that takes the share done, from 0 to 1."""
-    started = logged = time.monotonic()
-    terminal = sys.stderr.isatty()
-    columns = (TextColumn(title, markup=False), BarColumn(), TextColumn("{task.description}"))
-    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not terminal)
-    task = bar.add_task("", total=None)
+    with tqdm(
+        desc=title,
+        total=1,
+        initial=done_before,
+        bar_format="{l_bar}{bar:20}| {elapsed}<{remaining}{postfix}",
+        mininterval=0.1 if sys.stderr.isatty() else _LOG_EVERY_SECONDS,
+        miniters=0,
+    ) as bar:
 
-    def update(done: float, note: str = "") -> None:
-        nonlocal logged
-        now, done = time.monotonic(), min(done, 1)
-        parts = [f"{done:.0%}"]
-        if done > done_before:
-            parts.append(f"{clock((now - started) * (1 - done) / (done - done_before))} left")
-        status = ", ".join(filter(None, [*parts, note]))
-        bar.update(task, total=1, completed=done, description=status)
-        if not terminal and now - logged >= _LOG_EVERY_SECONDS:
-            logged = now
-            say(f"{title}: {status}")
+        def update(done: float, note: str = "") -> None:
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(min(done, 1) - bar.n)
 
-    with bar if terminal else contextlib.nullcontext():
         yield update
-    say(f"{title}: done in {clock(time.monotonic() - started)}")
+        bar.n = 1

@@ -12,49 +12,61 @@ from typing import Any
 
 import filelock
 
+from dyt.cli import manifest
 from dyt.cli.errors import CommandError
 
-VERSION = 1
+VERSION = 2
+DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
+_SETTINGS, _LOCK = "settings.json", "dyt.lock"
 
 
 class Workspace:
     """`NAME.partial`, beside the output `NAME`. Use it as a context manager.
 
-    `marker` is a file that every output of this command has. `--overwrite` replaces only folders
-    with one, so that a slip of the keyboard cannot delete anything else.
+    `marker` is a file that every output of this command has. `overwrite` replaces only folders
+    with one, and in them only the files that the command wrote. Only a command that `resumes`
+    may touch unfinished work.
     """
 
     def __init__(
-        self, output: Path, *, marker: str, overwrite: bool, inputs: Sequence[Path | None] = ()
+        self,
+        output: Path,
+        *,
+        marker: str,
+        overwrite: bool,
+        resumes: bool = False,
+        inputs: Sequence[Path | None] = (),
     ) -> None:
         self.output = output.expanduser().resolve()
-        self._marker, self._overwrite = marker, overwrite
+        self._marker, self._overwrite, self._resumes = marker, overwrite, resumes
         for path in (Path.cwd(), *filter(None, inputs)):
             if path.exists() and path.resolve().is_relative_to(self.output):
                 raise CommandError(f"{output} holds {path}, which is in use; choose another folder")
-        self.folder = self.output.with_name(self.output.name + ".partial")
+        self.folder = self.output.with_name(self.output.name + ".partial").resolve()
         self.result = self.folder / "result"
         self._replaced = self.folder / "replaced"
-        self._lock = filelock.FileLock(self.folder / "dyt.lock")
-        self.resumable = False  # whether the folder holds anything worth keeping
+        self._lock = filelock.FileLock(self.folder / _LOCK)
 
     def __enter__(self) -> Workspace:
         self._check_output()
         names = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
-        if names and names.isdisjoint(("dyt.lock", "settings.json")):
+        if names and _LOCK not in names and not self._holds_a_run():
             raise CommandError(f"{self.folder} is in the way; move it, or choose another output")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
             raise CommandError(f"another run is writing {self.output}") from None
-        self.resumable = "settings.json" in names
-        if self._replaced.exists() and not self.output.exists():  # killed between two renames
-            self._replaced.rename(self.output)
-        for leftover in (self.result, self._replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
         try:
-            self._check_output()
+            if (self.folder / _SETTINGS).exists() and not self._resumes:
+                raise CommandError(
+                    f"{self.folder} holds an unfinished dyt convert; finish that, or choose "
+                    "another output"
+                )
+            if self._replaced.exists():  # killed while publishing
+                self._settle()
+                self._check_output()
+            shutil.rmtree(self.result, ignore_errors=True)
             self.result.mkdir()
         except BaseException:
             self.__exit__()
@@ -62,14 +74,23 @@ class Workspace:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.result if self.resumable else self.folder, ignore_errors=True)
+        shutil.rmtree(self.result, ignore_errors=True)
+        (self.folder / _LOCK).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It holds work to resume, or files of the user's.
+            self.folder.rmdir()
         self._lock.release()
 
-    def _check_output(self) -> None:
+    def _holds_a_run(self) -> bool:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return "dyt" in dict(json.loads((self.folder / _SETTINGS).read_bytes()))
+        return False
+
+    def _check_output(self) -> list[Path]:
+        """The files of an earlier output, which this run will replace."""
         if self.output.exists() and not self.output.is_dir():
             raise CommandError(f"{self.output} is a file; the output must be a folder")
         if not self.output.exists() or not any(self.output.iterdir()):
-            return
+            return []
         if not (self.output / self._marker).is_file():
             raise CommandError(
                 f"{self.output} exists and was not written by this command, so it is never "
@@ -77,6 +98,7 @@ class Workspace:
             )
         if not self._overwrite:
             raise CommandError(f"{self.output} exists; pass --overwrite, or choose another folder")
+        return manifest.written_files(self.output)
 
     def require_space(self, size: int) -> None:
         used = sum(path.stat().st_size for path in self.folder.iterdir())
@@ -90,7 +112,7 @@ class Workspace:
     def claim(self, settings: dict[str, Any]) -> None:
         """Keeps the unfinished work of a run with the same settings. Others' go only if asked."""
         settings = {"version": VERSION, **settings}
-        saved = self.read_json("settings.json")
+        saved = self._saved_settings()
         if saved is not None and saved != settings:
             newer = saved.get("version") != VERSION
             changed = next(
@@ -103,27 +125,24 @@ class Workspace:
                     + "; repeat that command to resume it, or pass --overwrite to discard it"
                 )
         if saved != settings:
-            for path in self.folder.iterdir():
-                if path.is_file() and path.name != "dyt.lock":
-                    path.unlink()
-            self.write_json("settings.json", settings)
-        self.resumable = True
+            self._discard_work()
+            with self.writing(_SETTINGS) as path:
+                path.write_text(json.dumps(settings), "utf-8")
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / name
+    def _discard_work(self) -> None:
+        for name in (DISTILLATION, SAMPLES, _SETTINGS):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _saved_settings(self) -> dict[str, Any] | None:
         try:
-            return dict(json.loads(path.read_bytes()))
+            return dict(json.loads((self.folder / _SETTINGS).read_bytes()))
         except FileNotFoundError:
             return None
         except (ValueError, TypeError):
-            raise self.damaged(name) from None
+            raise self.damaged(_SETTINGS) from None
 
     def damaged(self, name: str) -> CommandError:
         return CommandError(f"{self.folder / name} is damaged; delete {self.folder} to start again")
-
-    def write_json(self, name: str, values: dict[str, Any]) -> None:
-        with self.writing(name) as path:
-            path.write_text(json.dumps(values), "utf-8")
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -137,17 +156,26 @@ class Workspace:
             draft.unlink(missing_ok=True)
 
     def publish(self) -> None:
+        manifest.write(self.result)
         for path in (*self.result.rglob("*"), self.result):
             _flush(path)
-        self._check_output()
-        if self.output.exists():
-            self.output.rename(self._replaced)
+        manifest.require_no_clash(self.output, self.result, self._check_output())
         try:
+            if self.output.exists():
+                shutil.copymode(self.output, self.result)
+                self.output.rename(self._replaced)
             self.result.rename(self.output)
         finally:
-            if not self.output.exists() and self._replaced.exists():
-                self._replaced.rename(self.output)
-        self.resumable = False
+            if self._replaced.exists():
+                self._settle()
+        self._discard_work()
+
+    def _settle(self) -> None:
+        """The old output goes back, or, if the new one is in place, hands it the user's files."""
+        if self.output.exists():
+            manifest.retire(self._replaced, self.output)
+        else:
+            self._replaced.rename(self.output)
 
 
 def _flush(path: Path) -> None:

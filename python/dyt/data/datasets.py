@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,25 +87,37 @@ def _cut(texts: list[str], size: int) -> list[str]:
 class Texts(Dataset):
     """One example a text, padded, for encoders. Without `texts`, the built-in ones."""
 
-    def __init__(self, tokenizer: Any, texts: list[str] | None, tokens: int, limit: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        texts: list[str] | None,
+        tokens: int,
+        limit: int,
+        prepare: Callable[[str], str] = str,
+    ) -> None:
         self._tokenizer, self._tokens, self._limit = tokenizer, tokens, min(limit, _MAX_TOKENS)
-        self._texts = None if texts is None else _cut(texts, 4 * self._limit)
+        self._texts, self._prepare = texts or [], prepare
+        self._pieces = functools.partial(_cut, size=4 * self._limit)
         self._builtin = BuiltinText()
 
+    def _split(self) -> tuple[list[str], list[str]]:
+        """The pieces of one text stay together, unless it is the only one."""
+        texts = self._texts if len(set(self._texts)) > 1 else self._pieces(self._texts)
+        fitted, held_out = map(self._pieces, split(texts, _HELD_OUT_EXAMPLES, "text"))
+        return fitted, shuffled(held_out)[:_HELD_OUT_EXAMPLES]
+
     def stream(self, seed: int) -> Iterator[Inputs]:
-        if self._texts is None:
-            texts = self._builtin.varied(self._tokenizer, seed)
+        if self._texts:
+            texts = epochs(self._split()[0], seed)
         else:
-            texts = epochs(split(self._texts, _HELD_OUT_EXAMPLES, "text")[0], seed)
+            texts = self._builtin.varied(self._tokenizer, seed)
         return (batch.inputs for batch in self._batches(texts))
 
     def held_out(self) -> list[Labelled]:
-        if self._texts is None:
-            return self.labelled(self._builtin.held_out)
-        return self.labelled(split(self._texts, _HELD_OUT_EXAMPLES, "text")[1])
+        return self.labelled(self._split()[1] if self._texts else self._builtin.held_out)
 
     def once(self) -> Iterator[Inputs]:
-        texts = self._texts or self._builtin.sentences + self._builtin.paragraphs
+        texts = self._pieces(self._texts) or self._builtin.sentences + self._builtin.paragraphs
         return (batch.inputs for batch in self._batches(shuffled(texts)))
 
     def labelled(self, texts: list[str]) -> list[Labelled]:
@@ -114,7 +127,10 @@ class Texts(Dataset):
         """Texts of like length go together, so that little is padding."""
         rng = random.Random(0)
         for pool in groups(texts, _POOL):
-            encoded = self._tokenizer(pool, truncation=True, max_length=self._limit)["input_ids"]
+            prepared = list(map(self._prepare, pool))
+            encoded = self._tokenizer(prepared, truncation=True, max_length=self._limit)[
+                "input_ids"
+            ]
             batches: list[list[int]] = [[]]
             for i in sorted(range(len(pool)), key=lambda i: len(encoded[i])):
                 if batches[-1] and len(encoded[i]) * (len(batches[-1]) + 1) > self._tokens:
@@ -220,23 +236,28 @@ class Media(Dataset):
 
         self._processor, self._audio = processor, modality == "audio"
         self._size = 1 if self._audio else pictures
-        self._items: list[tuple[Path, int]] = []
+        self._counts: dict[Path, int] = {}
         for path in files:
             if not self._audio:
                 media_files.check_image(path)
-            count = media_files.count_clips(path) if self._audio else 1
-            self._items += ((path, index) for index in range(count))
+            self._counts[path] = media_files.count_clips(path) if self._audio else 1
 
     def stream(self, seed: int) -> Iterator[Inputs]:
-        items = epochs(split(self._items, _HELD_OUT_FILES, "file")[0], seed)
-        return map(self._load, groups(items, self._size))
+        return map(self._load, groups(epochs(self._split()[0], seed), self._size))
 
     def held_out(self) -> list[Labelled]:
-        batches = groups(split(self._items, _HELD_OUT_FILES, "file")[1], self._size)
+        batches = groups(shuffled(self._split()[1])[:_HELD_OUT_FILES], self._size)
         return [Labelled(self._load(b), [path.name for path, _ in b]) for b in batches]
 
     def once(self) -> Iterator[Inputs]:
-        return map(self._load, groups(shuffled(self._items), self._size))
+        return map(self._load, groups(shuffled(self._items(self._counts)), self._size))
+
+    def _split(self) -> list[list[tuple[Path, int]]]:
+        """By file, since the clips of one recording share a voice and a room."""
+        return [self._items(part) for part in split(list(self._counts), _HELD_OUT_FILES, "file")]
+
+    def _items(self, files: Iterable[Path]) -> list[tuple[Path, int]]:
+        return [(path, index) for path in files for index in range(self._counts[path])]
 
     def _load(self, items: list[tuple[Path, int]]) -> Inputs:
         from dyt.data.media_files import read_clip, read_image

@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
@@ -17,7 +16,7 @@ from dyt.report.tables import printable, probe_table
 from dyt.trained.probing import Probe
 
 
-def write_json(path: Path, values: dict[str, Any]) -> None:
+def write_json(path: Path, values: object) -> None:
     path.write_text(json.dumps(values, indent=1, allow_nan=False) + "\n", "utf-8")
 
 
@@ -40,15 +39,19 @@ def write_report(
     for index, norm in enumerate(probe, 1):
         # Files are numbered: a module's name may hold any character.
         image = save(f"norms/{index:03}.png", figures.norm_figure(norm, token_name))
-        tokens = [printable(label) for label in figures.token_labels(norm, token_name)]
+        tokens = figures.token_labels(norm, token_name)
         sections.append({"norm": norm, "image": image, "tokens": tokens})
         progress(index / (len(probe) + 3))
 
     source = resources.files("dyt.report").joinpath("page.html").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(str(value)),
+    )
     page = environment.from_string(source).render(
-        model=printable(model),
-        data=printable(data),
+        model=model,
+        data=data,
         table=probe_table(probe),
         overview=save("s-curves.png", figures.overview_figure(probe, model)),
         depth=save("depth.png", figures.depth_figure(probe, model)),

@@ -85,10 +85,6 @@ def quality_table(stages: dict[str, Any]) -> Table:
     notes = []
     if "original_loss" in last["measures"]:
         notes.append(f"The original's loss is {number(last['measures']['original_loss']['mean'])}.")
-    notes.append("The worst examples:")
-    notes += (
-        f"  {number(w[last['measure']])}  {w['example'][:80]}" for w in last["worst_examples"]
-    )
     return Table(
         [f"{last['examples']} held-out examples", *map(STAGES.__getitem__, stages)], rows, notes
     )
@@ -97,7 +93,8 @@ def quality_table(stages: dict[str, Any]) -> Table:
 def timing_table(timing: dict[str, Any]) -> Table:
     def row(name: str, times: dict[str, Any]) -> list[str]:
         cells = [
-            f"{t['median'] * 1e6:,.0f} ± {(t['q3'] - t['q1']) * 5e5:,.0f}"
+            f"{t['median'] * 1e6:,.0f} "
+            + (f"± {(t['q3'] - t['q1']) * 5e5:,.0f}" if t["q3"] > t["q1"] else "(one run)")
             for t in (times["norm"], times["dyt"])
         ]
         return [name, *cells, f"{times['norm']['median'] / times['dyt']['median']:.2f}"]

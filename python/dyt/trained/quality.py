@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dyt.trained.batches import Batch, evaluating, run
-from dyt.trained.outputs import Output, Pooling, divergence, read_output
+from dyt.trained.batches import Batch, evaluating, run, sent_to
+from dyt.trained.outputs import Output, divergence, read_output
 
 HIGHER_IS_BETTER = ("cosine", "agreement")
 # For each kind of output, the measure that decides, and where "close" and "fair" end.
 _LIMITS = {"cosine": (0.99, 0.95), "divergence": (0.1, 0.3), "relative_error": (0.05, 0.2)}
 _WORST_SHOWN = 3
+_CHARACTERS_SHOWN = 80
+_AGREEMENT_MARGIN = 0.05
 
 
 def compare(
@@ -24,18 +26,25 @@ def compare(
     original: nn.Module,
     examples: Iterable[tuple[Batch, Sequence[str]]],
     *,
-    pooling: Pooling = "mean",
+    embed: Callable[[Any, Batch], Tensor] | None = None,
     next_token: bool = False,
 ) -> dict[str, Any]:
-    """Each measure's mean and worst case, as JSON. A value that is not finite becomes None."""
+    """Each measure's mean and worst case, as JSON. A value that is not finite becomes None.
+
+    `embed` makes one embedding an example from a model's output and its batch, in place of the
+    mean over tokens. The result's "worst_examples" quotes the examples, so it must not be shared.
+    """
     scores: dict[str, list[float]] = defaultdict(list)
     labels: list[str] = []
     with evaluating(model, original), torch.no_grad():
         for batch, names in examples:
-            ours = read_output(run(model, batch), model, batch)
-            theirs = read_output(run(original, batch), original, batch)
-            ids = batch["input_ids"] if next_token else None
-            for name, values in _measures(ours, theirs, pooling, ids).items():
+            if embed is None:
+                ours, theirs = (read_output(run(m, batch), m, batch) for m in (model, original))
+                measures = _measures(ours, theirs, batch["input_ids"] if next_token else None)
+            else:
+                first, second = (embed(run(m, batch), sent_to(m, batch)) for m in (model, original))
+                measures = {"cosine": torch.cosine_similarity(first, second)}
+            for name, values in measures.items():
                 scores[name] += values.tolist()
             labels += names
 
@@ -46,18 +55,16 @@ def compare(
         "measure": main,
         "measures": {name: _summary(name, values) for name, values in scores.items()},
         "worst_examples": [
-            {"example": labels[i][:200], main: _finite(scores[main][i])} for i in worst
+            (_finite(scores[main][i]), labels[i][:_CHARACTERS_SHOWN]) for i in worst
         ],
     }
 
 
-def _measures(
-    ours: Output, theirs: Output, pooling: Pooling, ids: Tensor | None
-) -> dict[str, Tensor]:
+def _measures(ours: Output, theirs: Output, ids: Tensor | None) -> dict[str, Tensor]:
     """One value an example; the measure that decides comes first."""
     mean = theirs.mean_over_tokens
     if theirs.kind == "states":
-        return {"cosine": torch.cosine_similarity(ours.pooled(pooling), theirs.pooled(pooling))}
+        return {"cosine": torch.cosine_similarity(ours.pooled("mean"), theirs.pooled("mean"))}
     if theirs.kind == "values":
         error = mean((ours.values - theirs.values).square().sum(dim=-1))
         return {"relative_error": (error / mean(theirs.values.square().sum(dim=-1)).mean()).sqrt()}
@@ -97,12 +104,21 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def is_worse(quality: dict[str, Any], other: dict[str, Any]) -> bool:
-    name = quality["measure"]
-    ours, theirs = (q["measures"][name]["mean"] for q in (quality, other))
-    if ours is None or theirs is None:
-        return theirs is not None
-    return bool(ours < theirs if name in HIGHER_IS_BETTER else ours > theirs)
+def best(stages: dict[str, dict[str, Any]]) -> str:
+    """The name of the result of `compare` that is nearest to the original; of equals, the first."""
+
+    def distance(stage: str, name: str) -> float:
+        mean = stages[stage]["measures"][name]["mean"]
+        return math.inf if mean is None else 1 - mean if name in HIGHER_IS_BETTER else mean
+
+    names = list(stages)
+    measure = stages[names[0]]["measure"]
+    names = [name for name in names if distance(name, measure) < math.inf] or names
+    if "agreement" in stages[names[0]]["measures"]:
+        # A classifier that has collapsed into even odds can have the smallest divergence.
+        limit = min(distance(name, "agreement") for name in names) + _AGREEMENT_MARGIN
+        names = [name for name in names if distance(name, "agreement") <= limit]
+    return min(names, key=lambda name: distance(name, measure))
 
 
 def verdict(quality: dict[str, Any]) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,25 +15,28 @@ from dyt.layer import DyT
 from dyt.trained.batches import Batch, device_of, evaluating, run, run_watched
 from dyt.trained.curves import first_input
 
-_MIN_ROUNDS = 5
 _MAX_ROUNDS = 201
+_SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.03, 2, 2
 
 
 def time_both(original: nn.Module, converted: nn.Module, batch: Batch) -> dict[str, Any]:
-    """Seconds for one forward pass on `batch`: of each replaced layer, and of the whole."""
+    """Seconds for one forward pass on `batch`: of each replaced layer, and of the whole.
+
+    On a slow or busy machine there are fewer rounds, down to one, and later layers are left out.
+    """
     names = [name for name, module in converted.named_modules() if isinstance(module, DyT)]
     race = functools.partial(_race, device_of(original))
     with evaluating(original, converted), torch.no_grad():
-        layers = [
-            {"name": name, "shape": list(x.shape)}
-            | race(
-                functools.partial(original.get_submodule(name), x),
-                functools.partial(converted.get_submodule(name), x),
-                seconds=0.05,
-            )
-            for name, x in _inputs(original, names, batch).items()
-        ]
-        whole = race(lambda: run(original, batch), lambda: run(converted, batch), seconds=3)
+        inputs, layers = _inputs(original, names, batch), []
+        deadline = time.perf_counter() + _SECONDS_FOR_LAYERS
+        for name, x in inputs.items():
+            calls = (functools.partial(m.get_submodule(name), x) for m in (original, converted))
+            times = race(*calls, seconds=_SECONDS_A_LAYER)
+            layers.append({"name": name, "shape": list(x.shape), **times})
+            if time.perf_counter() > deadline:
+                break
+        calls = (functools.partial(run, model, batch) for model in (original, converted))
+        whole = race(*calls, seconds=_SECONDS_FOR_WHOLE)
     return {"threads": torch.get_num_threads(), "layers": layers, "whole": whole}
 
 
@@ -65,11 +67,12 @@ def _race(
             calls[name]()
             if device.type != "cpu":
                 torch.accelerator.synchronize()
-            if turn:  # The first warms up.
-                times[name].append(time.perf_counter() - start)
-        if turn >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            times[name].append(time.perf_counter() - start)
+        if time.perf_counter() > deadline:
             break
-    return {
-        name: dict(zip(("q1", "median", "q3"), statistics.quantiles(values), strict=True))
-        for name, values in times.items()
-    }
+    return {name: _quartiles(values[1:] or values) for name, values in times.items()}  # warmed up
+
+
+def _quartiles(values: list[float]) -> dict[str, float]:
+    quartiles = torch.tensor(values).quantile(torch.tensor([0.25, 0.5, 0.75]))
+    return dict(zip(("q1", "median", "q3"), quartiles.tolist(), strict=True))

@@ -84,7 +84,7 @@ def test_folding_leaves_the_output_unchanged():
 def test_the_command_takes_the_card_and_its_model_loads_on_the_cpu(tmp_path, family):
     source, out = save(family, tmp_path / "model"), tmp_path / "out"
     result = command("convert", source, "-o", out, "--minutes", 0.01, "--json")
-    assert result.exit_code == 0, result.output
+    assert result.exit_code in (0, 3), result.output
     record, model = json.loads(result.stdout), dyt.from_pretrained(out)
     assert record["device"].startswith("cuda")
     alphas = {name: model.get_submodule(name).alpha.item() for name in record["replaced"]}

@@ -61,7 +61,7 @@ def _run_command(command):
         _check_without_running(shlex.split(command))
     elif command == "make demo":  # Its set-up is that of `make test`.
         for line in commands(make_recipe("demo")):
-            _run_command(line.removeprefix(".venv/bin/"))
+            _run_command(line.removeprefix(".venv/bin/").partition(" || ")[0])
     elif _LEFT_TO_CI.match(command):
         scripts = [path.read_text() for path in (ROOT / ".ci").iterdir() if path.is_file()]
         assert command in commands("\n".join(scripts)), (
@@ -97,7 +97,8 @@ def _dyt(patch, *arguments):
         stand_ins.shrink_benchmarks(patch)
     result = dyt_command(*arguments)
     print(result.output)
-    assert result.exit_code == 0, f"{result.output}{result.exception!r}"
+    # A tiny stand-in, distilled for a moment, may well be poor.
+    assert result.exit_code in (0, 3), f"{result.output}{result.exception!r}"
 
 
 def _script(patch, path, *arguments):

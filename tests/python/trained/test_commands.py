@@ -1,16 +1,23 @@
+import collections
+import copy
 import html.parser
+import itertools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 import torch
-import transformers
 from PIL import Image
-from trained_models import build, command, error_line, save, sentences
+from trained_models import Stack, batches, build, command, converted, error_line, save, sentences
 
 import dyt
+from dyt.cli.conversion import Conversion
+from dyt.report.page import write_report
+from dyt.trained import timing
+from dyt.trained.quality import best
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -54,7 +61,7 @@ def test_convert_leaves_a_model_with_no_norm_that_loads_with_its_head(tmp_path, 
     if family in ("vit", "wav2vec2"):
         options = ["--data", media(tmp_path / "data", family)]
     source, out = save(family, tmp_path / "model"), tmp_path / "deep" / "out"
-    result = succeed("convert", source, "-o", out, "--minutes", 0.003, "--json", *options)
+    result, _ = converted(source, out, "--minutes", 0.003, "--json", *options)
 
     record, original, model = json.loads(result.stdout), build(family)[0], dyt.from_pretrained(out)
     assert record == json.loads((out / "conversion.json").read_text())
@@ -67,43 +74,68 @@ def test_convert_leaves_a_model_with_no_norm_that_loads_with_its_head(tmp_path, 
     assert [path.name for path in out.parent.iterdir()] == ["out"]
 
 
-@torch.no_grad()
-def test_the_reported_cosine_is_that_of_the_saved_model_with_its_own_pooling(tmp_path, bert, text):
-    source, out = shutil.copytree(bert, tmp_path / "model"), tmp_path / "out"
-    (source / "1_Pooling").mkdir()
-    (source / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    (source / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}, {"path": "../x"}]')
-    keep = ["--keep", "embedding"]
-    result = succeed("convert", source, "-o", out, "--minutes", 0, "--data", text, *keep)
-
-    record = json.loads((out / "conversion.json").read_text())
-    worst = record["quality"]["calibrated"]["worst_examples"][0]
-    inputs = transformers.AutoTokenizer.from_pretrained(out)(worst["example"], return_tensors="pt")
-    ours, theirs = (m(**inputs)[0][:, 0] for m in (dyt.from_pretrained(out), build("bert")[0]))
-    assert worst["cosine"] == pytest.approx(torch.cosine_similarity(ours, theirs).item(), abs=1e-5)
-    assert (out / "1_Pooling/config.json").is_file()
+def test_the_report_gives_quality_first_and_says_what_was_kept(tmp_path, bert, text):
+    result, _ = converted(bert, tmp_path / "out", "--data", text, "--keep", "embedding")
     assert "Left embeddings.LayerNorm: you asked to keep it" in result.stdout
-    assert "whole model" in result.stdout
-    assert "converted already" in error_line(command("probe", out))
+    assert result.stdout.index("cosine to the original") < result.stdout.index("whole model")
+    assert "converted already" in error_line(command("probe", tmp_path / "out"))
 
 
-def test_a_run_that_did_harm_says_so(tmp_path, bert, text, monkeypatch):
-    def spoil(_, student, step):
-        student.encoder.layer[0].output.LayerNorm.weight.data.neg_().clamp_(max=-1)
-
-    monkeypatch.setattr("dyt.cli.conversion.Conversion.after_step", spoil)
-    result = succeed("convert", bert, "-o", tmp_path / "out", "--minutes", 1e-6, "--data", text)
-    assert "worse than calibration alone" in result.stdout
+@torch.no_grad()
+def spoil(model):
+    model.encoder.layer[0].output.LayerNorm.weight.neg_().clamp_(max=-1)
+    return model
 
 
-def test_a_poor_result_is_called_poor(tmp_path, text):
+@pytest.mark.parametrize("survivor", ["calibrated", "plain_swap"])
+def test_the_best_model_seen_is_saved(tmp_path, bert, monkeypatch, survivor):
+    calibrate, distil = dyt.calibrate, Conversion._distil
+    monkeypatch.setattr(Conversion, "_distil", lambda c, model: (distil(c, model), spoil(model))[0])
+    if survivor == "plain_swap":
+        monkeypatch.setattr(dyt, "calibrate", lambda *a, **k: spoil(calibrate(*a, **k)))
+    (tmp_path / "two.txt").write_text("the dog runs\nthe ship is light")
+    options = ["--minutes", 1e-6, "--data", tmp_path / "two.txt"]
+    result, record = converted(bert, tmp_path / "out", *options)
+
+    assert record["saved"] == survivor
+    assert f"Saved the {survivor.replace('_', ' ')} model" in result.stdout
+    original, words = build("bert")
+    held_out = "the dog runs" if "the dog runs" in result.stdout else "the ship is light"
+    ids = words(held_out, return_tensors="pt")["input_ids"]
+    ours, theirs = (m(ids)[0].mean(1) for m in (dyt.from_pretrained(tmp_path / "out"), original))
+    means = [quality["measures"]["cosine"]["mean"] for quality in record["quality"].values()]
+    assert torch.cosine_similarity(ours, theirs).item() == pytest.approx(max(means), abs=1e-5)
+
+
+def test_a_classifier_that_collapsed_to_even_odds_is_not_the_best():
+    def stage(divergence, agreement):
+        measures = {"divergence": {"mean": divergence}, "agreement": {"mean": agreement}}
+        return {"measure": "divergence", "measures": measures}
+
+    assert best({"a": stage(0.8, 0.73), "b": stage(0.6, 0.5), "c": stage(None, 0.9)}) == "a"
+    assert best({"a": stage(0.8, 0.73), "b": stage(0.6, 0.72)}) == "b"
+
+
+def test_timing_on_a_slow_machine_makes_few_calls(monkeypatch):
+    original, batch = Stack(depth=8), batches(1)[0]
+    student = dyt.calibrate(copy.deepcopy(original), [batch])
+    clock = itertools.count(0.0)  # Each reading takes a second.
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    times = timing.time_both(original, student, batch)
+    assert times["layers"][0]["dyt"]["median"] == times["whole"]["norm"]["median"] == 1
+    assert next(clock) < 20
+
+
+def test_a_poor_result_is_kept_and_exits_with_3(tmp_path, text):
     model, words = build("llama")
     model.model.embed_tokens.weight.data *= torch.logspace(-2, 0, 32)[:, None]
     model.lm_head.weight.data *= 10
     for part in (model, words):
         part.save_pretrained(tmp_path / "model")
-    options = ["-o", tmp_path / "out", "--minutes", 0, "--data", text]
-    assert "POOR" in succeed("convert", tmp_path / "model", *options).stdout
+    result, _ = converted(tmp_path / "model", tmp_path / "out", "--data", text)
+    assert "POOR" in result.stdout
+    assert result.exit_code == 3
+    assert not norms_in(dyt.from_pretrained(tmp_path / "out"))
 
 
 class Page(html.parser.HTMLParser):
@@ -120,20 +152,33 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
-def test_the_report_is_self_contained_and_tokens_and_names_stay_text(tmp_path, bert):
-    source, out = shutil.copytree(bert, tmp_path / "<script>$a^$"), tmp_path / "out"
-    data = tmp_path / "<i>.txt"
-    data.write_text("<b>& $x^$ " * 10)
+def test_probe_writes_a_self_contained_report_with_nothing_of_the_users(tmp_path, bert):
+    source, out = shutil.copytree(bert, tmp_path / "secret-model"), tmp_path / "out"
+    data = tmp_path / "secret-data.txt"
+    data.write_text("river king " * 10)
     result = succeed("probe", source, "--data", data, "-o", out, "--json")
 
     record = json.loads(result.stdout)
     assert record == json.loads((out / "probe.json").read_text())
     assert [norm["tokens"] for norm in record["norms"]] == [21] * 3
     page = Page((out / "report.html").read_text())
-    assert page.tags.isdisjoint({"script", "b", "i", "link"})
-    assert all(words in page.text for words in ("<b>&", "<script>$a^$", "<i>.txt"))
+    assert not any(word in page.text + result.stdout for word in ("secret", "river", "king"))
     assert all(link.startswith(("data:image/png", "#")) for link in page.links)
     assert len(list(out.rglob("*.png"))) == sum(link[0] == "d" for link in page.links) == 5
+
+
+def test_names_and_tokens_stay_text_in_the_report(tmp_path):
+    norms = {"<i>\x1b[2J\u202e": torch.nn.LayerNorm(4)}
+    model = torch.nn.Sequential(collections.OrderedDict(norms))
+    model.forward = lambda input_ids: model[0](torch.randn(*input_ids.shape, 4))
+    curves = dyt.probe(model, [{"input_ids": torch.ones(2, 5, dtype=torch.long)}])
+    write_report(tmp_path, curves, model="<script>$a^$", data="", token_name=lambda _: "<b>&\x07")
+
+    source = (tmp_path / "report.html").read_text()
+    page = Page(source)
+    assert source.replace("\n", "").isprintable()
+    assert page.tags.isdisjoint({"script", "b", "i", "link"})
+    assert all(s in page.text for s in (r"<b>&\x07", "<script>$a^$", r"<i>\x1b[2J\u202e"))
 
 
 @pytest.mark.parametrize("family", ["vit", "wav2vec2"])
@@ -147,8 +192,9 @@ def test_probe_reads_a_folder_and_names_a_file_that_it_cannot(tmp_path, family):
 
 @pytest.mark.hub
 def test_minilm_calibrates_far_above_the_plain_swap(tmp_path):
-    result = succeed("convert", MINILM, "-o", tmp_path / "out", "--minutes", 0, "--json")
-    quality = json.loads(result.stdout)["quality"]
+    _, record = converted(MINILM, tmp_path / "out")
+    quality = record["quality"]
+    assert (record["model"], len(record["revision"])) == (MINILM, 40)
     assert quality["plain_swap"]["measures"]["cosine"]["mean"] < 0.3
     assert quality["calibrated"]["measures"]["cosine"]["mean"] > 0.75
     assert not norms_in(dyt.from_pretrained(tmp_path / "out"))

@@ -14,7 +14,7 @@ from trained_models import build, sentences, tokenizer
 
 from dyt.data import text_files
 from dyt.data.builtin_text import BuiltinText
-from dyt.data.datasets import RunningText, Texts
+from dyt.data.datasets import Media, RunningText, Texts
 from dyt.data.files import DataError, find_files
 from dyt.data.media_files import count_clips, read_clip, read_image
 from dyt.data.sampling import sample_text
@@ -190,3 +190,27 @@ def test_sampled_text_follows_the_models_own_distribution_past_its_end_token():
     assert ids.shape == (16, 32)
     shares = ids[:, 4:].flatten().bincount(minlength=32) / ids[:, 4:].numel()
     torch.testing.assert_close(shares, wanted, atol=0.07, rtol=0)
+
+
+def test_the_clips_of_a_recording_are_all_fitted_on_or_all_held_out(tmp_path):
+    def processor(clips, **_):
+        return {"level": round(10 * float(clips[0].mean()))}
+
+    processor.sampling_rate = 100
+    files = [tmp_path / f"{level}.wav" for level in range(3)]
+    for level, file in enumerate(files):
+        soundfile.write(file, np.full(4000, level / 10), 100)
+    dataset = Media(processor, files, "audio", 1)
+    held_out = {batch.inputs["level"] for batch in dataset.held_out()}
+    fitted = {batch["level"] for batch in itertools.islice(dataset.stream(0), 30)}
+    assert sorted([*held_out, *fitted]) == [0, 1, 2]
+    with pytest.raises(DataError, match="only one file"):
+        Media(processor, files[:1], "audio", 1).held_out()
+
+
+def test_the_pieces_of_a_long_text_are_all_fitted_on_or_all_held_out():
+    texts = [f"{word} " * count for word, count in (("dog", 99), ("king", 98), ("ship", 97))]
+    dataset = Texts(tokenizer(), texts, 64, 8)
+    held_out = {int(i) for batch in dataset.held_out() for i in batch.inputs["input_ids"][:, 0]}
+    fitted = {int(i) for b in itertools.islice(dataset.stream(0), 30) for i in b["input_ids"][:, 0]}
+    assert (len(held_out), len(fitted - held_out), len(fitted)) == (1, 2, 2)
