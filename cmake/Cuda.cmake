@@ -3,6 +3,9 @@
 # nvcc runs as a plain command, not as a CMake language: a project that adds dyt need not enable
 # CUDA itself, and one pass of nvcc's slow front end serves several architectures.
 
+# A register spill, or any other use of local memory, only costs speed, and depends on nvcc's version.
+set(dyt_refuse_spills -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+
 # Sets `problem` to why nvcc cannot build the kernels, or to nothing.
 function(dyt_probe_nvcc problem)
   set(${problem} "" PARENT_SCOPE)
@@ -56,18 +59,23 @@ function(dyt_add_cuda_kernels)
   string(APPEND names ${ptx})
   message(STATUS "dyt: CUDA kernels for ${names}")
 
+  set(strictness "")
+  if(DYT_FAIL_ON_SPILL)
+    set(strictness ${dyt_refuse_spills})
+  endif()
+
   # The folder keeps the PTX, which a test reads. Only explicit MulAdd calls fuse, as on the CPU.
   set(folder ${PROJECT_BINARY_DIR}/cuda)
   set(source ${PROJECT_SOURCE_DIR}/src/cuda/kernels.cu)
   add_custom_command(OUTPUT ${folder}/kernels.o
     COMMAND ${CMAKE_COMMAND} -E rm -rf ${folder}
     COMMAND ${CMAKE_COMMAND} -E make_directory ${folder}
-    COMMAND ${dyt_nvcc} ${codes} --threads=0 -O1 --fmad=false -Xfatbin=-compress-all
+    COMMAND ${dyt_nvcc} ${strictness} ${codes} --threads=0 -O1 --fmad=false -Xfatbin=-compress-all
       -Xcompiler=-fPIC,-fvisibility=hidden --keep --keep-dir=${folder}
       -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_BINARY_DIR}/generated
       -MD -MF ${folder}/kernels.d -c ${source} -o ${folder}/kernels.o
     DEPENDS ${source} DEPFILE ${folder}/kernels.d COMMENT "Building the CUDA kernels" VERBATIM)
-  target_sources(dyt PRIVATE src/cuda/launch.cpp ${folder}/kernels.o)
+  target_sources(dyt PRIVATE src/cuda/context.cpp src/cuda/launch.cpp ${folder}/kernels.o)
   target_compile_definitions(dyt PRIVATE DYT_CUDA_ARCHITECTURES="${names}")
   # The static runtime looks for the driver at its first call, so a machine without one can load it.
   target_link_libraries(dyt PRIVATE CUDA::cudart_static)
@@ -78,9 +86,7 @@ if(DYT_CUDA)
   if(NOT CMAKE_CROSSCOMPILING)
     find_package(CUDAToolkit QUIET)
   endif()
-  # A register spill, or any other use of local memory, fails the build.
-  set(dyt_nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -ccbin=${CMAKE_CXX_COMPILER}
-    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  set(dyt_nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -ccbin=${CMAKE_CXX_COMPILER})
   dyt_probe_nvcc(problem)
   if(NOT problem)
     set(dyt_cuda ON)

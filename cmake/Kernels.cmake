@@ -46,7 +46,9 @@ function(dyt_compile_for_each_instruction_set owner source)
     set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512cd -mavx512dq -mavx512vl)
     dyt_compile_for(${owner} ${source} avx512 avx512 ${dyt_simd} ${avx512})
-    dyt_compile_for(${owner} ${source} avx2 avx2 ${dyt_simd} ${avx2})
+    # With 16 registers, GCC spills less if it orders the instructions before it allocates them.
+    dyt_compile_for(${owner} ${source} avx2 avx2 ${dyt_simd} ${avx2}
+      $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns> $<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>)
     # Highway 1.0 has no SSE2 target, and converts float16 wrongly below AVX2.
     dyt_compile_for(${owner} ${source} baseline sse2 portable)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")

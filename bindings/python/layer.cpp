@@ -29,7 +29,7 @@ struct Arguments {
   bool take(nb::handle tensor, dyt_parameter& parameter,
             const std::span<const std::int64_t>* sizes) const {
     if (tensor.is_none()) return true;
-    const std::optional<View> found = try_view(tensor);
+    const std::optional<View> found = try_read(tensor);
     if (!found || found->gpu != x.gpu || !found->dense()) return false;
     const auto widens = [](dyt_dtype a, dyt_dtype b) {
       return (a == DYT_BFLOAT16 || a == DYT_FLOAT16) && b == DYT_FLOAT32;
@@ -41,7 +41,7 @@ struct Arguments {
   }
 
   [[nodiscard]] std::optional<View> like_x(nb::handle tensor) const {
-    const std::optional<View> found = try_view(tensor);
+    const std::optional<View> found = try_read(tensor);
     const bool same = found && found->gpu == x.gpu && found->dtype == x.dtype &&
                       std::ranges::equal(found->sizes, x.sizes);
     return same ? found : std::nullopt;
@@ -51,7 +51,7 @@ struct Arguments {
 // `form` is (normalized_shape, channels_first, squash).
 std::optional<Arguments> parse(nb::handle x, nb::handle alpha, nb::handle weight, nb::handle bias,
                                nb::handle shift, const nb::tuple& form) {
-  const std::optional<View> input = try_view(x);
+  const std::optional<View> input = try_read(x);
   if (!input || alpha.is_none()) return std::nullopt;
   if (input->gpu && input->dtype == DYT_FLOAT64) return std::nullopt;
   const auto shape = nb::cast<nb::tuple>(form[0]);
@@ -128,7 +128,7 @@ class Scratch {
       // The kernels are still queued when this is freed. PyTorch's allocator hands it only to
       // later work on the same stream, and in a capture it stays in the graph's own pool.
       size = dyt_cuda_workspace_size(shape);
-      tensor_ = x.attr("new_empty")(size / (view.dtype == DYT_FLOAT32 ? 4 : 2));
+      tensor_ = x.attr("new_empty")(size / view.element_size());
       data = view_on_any_device(tensor_, "the workspace").data;
       return;
     }

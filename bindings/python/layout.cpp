@@ -17,8 +17,7 @@ void advise_huge_pages([[maybe_unused]] const View& view) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   // glibc reuses smaller blocks, and there the advice only costs time.
   constexpr std::size_t kAlwaysMapped = std::size_t{32} << 20;
-  const std::size_t size = view.dtype == DYT_FLOAT64 ? 8 : view.dtype == DYT_FLOAT32 ? 4 : 2;
-  std::size_t bytes = size * view.numel();
+  std::size_t bytes = view.element_size() * view.numel();
   void* start = view.data;
   if (huge_pages && bytes >= kAlwaysMapped && std::align(kHugePage, kHugePage, start, bytes)) {
     madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);

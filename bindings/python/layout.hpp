@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "dyt/base.hpp"
 #include "tensor.hpp"
 
 namespace dyt::python {
@@ -31,7 +32,7 @@ class Layout {
  public:
   Layout(const View& x, Axes axes);
 
-  [[nodiscard]] const dyt_shape& shape() const { return shape_; }
+  [[nodiscard]] dyt_shape shape() const { return shape_; }
   [[nodiscard]] Operand read(nb::handle tensor, const View& view) const;
   // A new tensor like x: contiguous, unless x is an image with its channels last in memory.
   [[nodiscard]] nb::object allocate(nb::handle x, dyt_output& output) const;
@@ -39,7 +40,7 @@ class Layout {
  private:
   [[nodiscard]] std::optional<std::int64_t> row_stride(const View& view) const;
 
-  dyt_shape shape_{1, 1, 1};
+  Shape shape_{1, 1, 1};
   std::size_t row_axes_;  // how many leading axes count rows
   bool channels_innermost_;
   bool x_dense_;

@@ -51,6 +51,21 @@ std::optional<dyt_dtype> dtype_of(DLDataType type) {
   return std::nullopt;
 }
 
+// Released storage is at address 0, so a view into it has its own offset for an address. That is
+// lower than most systems put any memory, which spares them the question.
+bool is_released(nb::handle tensor, const View& view) {
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  return address < (std::uint64_t{1} << 40) && view.numel() > 0 &&
+         address == nb::cast<std::size_t>(tensor.attr("storage_offset")()) * view.element_size();
+}
+
+bool is_negative_view(nb::handle tensor) {
+  static const nb::handle is_neg = nb::object(nb::handle(tensor_type).attr("is_neg")).release();
+  const nb::object answer = nb::steal(PyObject_CallOneArg(is_neg.ptr(), tensor.ptr()));
+  if (!answer.is_valid()) throw nb::python_error();
+  return answer.ptr() == Py_True;
+}
+
 }  // namespace
 
 void connect_to_torch() {
@@ -114,13 +129,19 @@ std::optional<View> try_view(nb::handle tensor) {
   return found;
 }
 
+std::optional<View> try_read(nb::handle tensor) {
+  const std::optional<View> found = try_view(tensor);
+  return found && !is_released(tensor, *found) && !is_negative_view(tensor) ? found : std::nullopt;
+}
+
 View view_on_any_device(nb::handle tensor, const char* name) {
   if (const std::optional<View> found = try_view(tensor)) return *found;
   throw nb::type_error((std::string(name) + " must be a plain floating-point tensor").c_str());
 }
 
 View view(nb::handle tensor, const char* name) {
-  if (const std::optional<View> found = try_view(tensor); found && !found->gpu) return *found;
+  const std::optional<View> found = try_view(tensor);
+  if (found && !found->gpu && !is_released(tensor, *found)) return *found;
   throw nb::type_error((std::string(name) + " must be a plain floating-point CPU tensor").c_str());
 }
 

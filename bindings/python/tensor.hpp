@@ -34,6 +34,9 @@ struct View {
   std::optional<std::int32_t> gpu;  // the CUDA device; none on the CPU
 
   [[nodiscard]] std::int64_t numel() const;
+  [[nodiscard]] std::size_t element_size() const {
+    return dtype == DYT_FLOAT64 ? 8 : dtype == DYT_FLOAT32 ? 4 : 2;
+  }
   // Whether the axes from `first` on are contiguous.
   [[nodiscard]] bool dense(std::size_t first = 0) const;
 };
@@ -42,7 +45,10 @@ struct View {
 // on a CUDA device.
 std::optional<View> try_view(nb::handle tensor);
 
-// The same, but it throws a TypeError that names the argument.
+// Nothing also if its memory does not hold its values: a negative view, or released storage.
+std::optional<View> try_read(nb::handle tensor);
+
+// As try_view, but it throws a TypeError that names the argument.
 View view_on_any_device(nb::handle tensor, const char* name);
 
 // The same, for memory that the CPU will read.

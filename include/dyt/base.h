@@ -49,7 +49,8 @@ enum { DYT_SQUASHES(DYT_SQUASH_CONSTANT) DYT_SQUASH_COUNT };
 #undef DYT_SQUASH_CONSTANT
 
 /* A row is a dense block of channels x inner elements. With channels last, inner is 1. For
- * (N, C, H, W) in that order in memory, the shape is {N, C, H * W}. */
+ * (N, C, H, W) in that order in memory, the shape is {N, C, H * W}. An inner of 0 is an error
+ * unless rows or channels is 0 too, so that leaving it out does not pass for an empty input. */
 typedef struct dyt_shape {
   int64_t rows;
   int64_t channels;

@@ -65,7 +65,8 @@ struct Shape {
   std::int64_t channels = 0;
   std::int64_t inner = 1;
 
-  operator dyt_shape() const { return {rows, channels, inner}; }
+  // Here an inner of 0 was meant: the input is empty.
+  operator dyt_shape() const { return {inner == 0 && rows > 0 ? 0 : rows, channels, inner}; }
 };
 
 // A view of rows: a vector, array or span, whose size is checked, or a pointer and a row stride.

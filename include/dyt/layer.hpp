@@ -27,7 +27,10 @@ struct Layer {
   std::span<const T> weight{};
   std::span<const T> bias{};
   Squash squash = Squash::tanh;
-  Scalar<T> shift = -0.0;  // adding -0 changes nothing, not even the sign of a zero
+  Scalar<T> shift = 0;
+  // Whether backward gives shift's gradient where it is 0, as a shift that is trained needs.
+  // erf always does.
+  bool learns_shift = false;
 };
 
 // backward fills in alpha and shift, and weight and bias unless they are empty.
@@ -63,11 +66,12 @@ T* per_channel(std::span<T> values, const Shape& shape, const char* name) {
 
 template <Element T>
 dyt_layer view(const Layer<T>& layer, const Shape& shape) {
+  const bool shifted = layer.shift != 0 || layer.learns_shift || layer.squash == Squash::erf;
   return {static_cast<dyt_squash>(layer.squash),
           {&layer.alpha, dtype_of<Scalar<T>>},
           {per_channel(layer.weight, shape, "weight"), dtype_of<T>},
           {per_channel(layer.bias, shape, "bias"), dtype_of<T>},
-          {&layer.shift, dtype_of<Scalar<T>>}};
+          {shifted ? &layer.shift : nullptr, dtype_of<Scalar<T>>}};
 }
 
 }  // namespace detail
@@ -96,7 +100,7 @@ void backward(const Layer<T>& layer, const Shape& shape, Input x, Input dy, Outp
   const dyt_gradients out{&gradients.alpha,
                           detail::per_channel(gradients.weight, shape, "the gradient of weight"),
                           detail::per_channel(gradients.bias, shape, "the gradient of bias"),
-                          &gradients.shift};
+                          view.shift.data != nullptr ? &gradients.shift : nullptr};
   check(dyt_backward(&view, shape, x.view(shape, "x"), dy.view(shape, "dy"), dx.view(shape, "dx"),
                      &out, workspace.bytes().data(), workspace.bytes().size(), executor));
 }

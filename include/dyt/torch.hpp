@@ -13,6 +13,7 @@
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <ostream>
 #include <utility>
 #include <vector>
@@ -38,6 +39,8 @@ struct DyTOptions {
   // Whether those axes follow the batch axis, as in (N, C, H, W).
   TORCH_ARG(bool, channels_first) = false;
   TORCH_ARG(Squash, squash) = Squash::tanh;
+  // A number adds the parameter `shift`. Without one only Squash::erf has it, from 0.
+  TORCH_ARG(std::optional<double>, init_shift);
 };
 
 // y = weight * squash(alpha * x + shift) + bias. What the options leave out is undefined here.
@@ -48,7 +51,7 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
   torch::Tensor alpha;
   torch::Tensor weight;
   torch::Tensor bias;
-  torch::Tensor shift;  // for Squash::erf alone
+  torch::Tensor shift;
   torch::Tensor gain;
 
   explicit DyTImpl(DyTOptions chosen) : options(std::move(chosen)) { DyTImpl::reset(); }
@@ -62,13 +65,13 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
     alpha = add("alpha", {1}, true);
     weight = add("weight", options.normalized_shape(), affine);
     bias = add("bias", options.normalized_shape(), affine && options.bias());
-    shift = add("shift", {1}, options.squash() == Squash::erf);
+    shift = add("shift", {1}, options.init_shift() || options.squash() == Squash::erf);
     const bool has_gain = !affine && options.init_weight() != 1;
     gain = has_gain ? register_buffer("gain", torch::empty({})) : torch::Tensor();
     reset_parameters();
   }
 
-  // Sets alpha to init_alpha, weight to init_weight, and bias and shift to 0.
+  // Sets alpha to init_alpha, weight to init_weight, shift to init_shift, and bias to 0.
   void reset_parameters() {
     const at::NoGradGuard no_grad;
     const auto fill = [](const torch::Tensor& tensor, double value) {
@@ -78,7 +81,7 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
     fill(weight, options.init_weight());
     fill(gain, options.init_weight());
     fill(bias, 0);
-    fill(shift, 0);
+    fill(shift, options.init_shift().value_or(0));
   }
 
   // The result has the shape and the dtype of x. Not const, since torch's containers refuse that.
@@ -100,6 +103,7 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
     if (weight.defined() && !bias.defined()) stream << ", bias=false";
     if (options.channels_first()) stream << ", channels_first=true";
     if (options.squash() != Squash::tanh) stream << ", squash=" << squash_name();
+    if (const auto& start = options.init_shift()) stream << ", init_shift=" << *start;
     stream << ')';
   }
 
@@ -116,6 +120,8 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
                       options.init_alpha());
     TORCH_CHECK_VALUE(std::isfinite(options.init_weight()), "init_weight must be finite, but is ",
                       options.init_weight());
+    const double init_shift = options.init_shift().value_or(0);
+    TORCH_CHECK_VALUE(std::isfinite(init_shift), "init_shift must be finite, but is ", init_shift);
     TORCH_CHECK_VALUE(squash_name() != nullptr, "squash has the unknown value ",
                       static_cast<dyt_squash>(options.squash()));
   }

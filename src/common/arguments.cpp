@@ -38,6 +38,10 @@ void check_shape(const dyt_shape& shape) {
     reject("the shape %" PRId64 " x %" PRId64 " x %" PRId64 " %s", shape.rows, shape.channels,
            shape.inner, negative ? "has a negative size" : "has more than 2^60 elements");
   }
+  // C leaves a member that an initialiser omits at 0.
+  if (shape.inner == 0 && shape.rows > 0 && shape.channels > 0) {
+    reject("the shape's inner is 0; it is 1 with channels last. For an empty input set rows to 0");
+  }
 }
 
 void check_squash(dyt_squash squash) {

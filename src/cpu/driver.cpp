@@ -46,7 +46,8 @@ class Driver {
         image_(call.shape.inner > 1),
         kernels_(active_kernels()),
         operations_(kernels_.operations[call.layer.squash][call.x.dtype]
-                                       [image_ ? kAlongRows : kAlongColumns]),
+                                       [image_ ? kAlongRows : kAlongColumns]
+                                       [call.layer.shift.data != nullptr ? 1 : 0]),
         alpha_(detail::read_element(call.layer.alpha.data, call.layer.alpha.dtype)),
         shift_(call.layer.shift.data == nullptr
                    ? -0.0

@@ -58,7 +58,7 @@ struct Conversions {
 
 struct Kernels {
   const char* name;
-  Operations operations[DYT_SQUASH_COUNT][kDtypes][kAxes];
+  Operations operations[DYT_SQUASH_COUNT][kDtypes][kAxes][2];  // without a shift, and with one
   Conversions conversions[kDtypes];
 };
 

@@ -33,7 +33,8 @@ DYT_INLINE void sweep(std::int64_t columns, bool stream, const Start& start, con
   }
 }
 
-template <class S, class E, cpu::Axis A>
+// A shift takes registers that these loops lack, so a layer without one has loops of its own.
+template <class S, class E, cpu::Axis A, bool kShifted>
 struct Loops {
   using T = typename E::Stored;
   using Real = typename E::Real;
@@ -75,7 +76,9 @@ struct Loops {
     DYT_INLINE explicit Argument(const cpu::Block& block)
         : alpha(Set(D(), static_cast<Real>(block.alpha * Q::kGain))),
           shift(Set(D(), static_cast<Real>(block.shift * Q::kGain))) {}
-    DYT_INLINE V operator()(V x) const { return MulAdd(alpha, x, shift); }
+    DYT_INLINE V operator()(V x) const {
+      return kShifted ? MulAdd(alpha, x, shift) : Mul(alpha, x);
+    }
   };
 
   template <bool kAdd>
@@ -153,10 +156,10 @@ struct Loops {
         const auto through = [&](int k) DYT_INLINE_LAMBDA {
           const V du = Mul(Mul(g[k], w[k]), S::slope(D(), argument(v[k]), t[k]));
           row_dalpha = MulAdd(du, v[k], row_dalpha);
-          row_dshift = Add(row_dshift, du);
-          return Mul(alpha, du);
+          return du;
         };
-        access.store(E(), {through(0), through(1)}, dx + i);
+        const Pair du{through(0), through(1)};
+        if constexpr (kShifted) row_dshift = Add(row_dshift, Add(du[0], du[1]));
         if constexpr (A == cpu::kAlongRows) {
           row_dweight = MulAdd(g[1], t[1], MulAdd(g[0], t[0], row_dweight));
           row_dbias = Add(row_dbias, Add(g[0], g[1]));
@@ -167,6 +170,7 @@ struct Loops {
           padded.store(real, {MulAdd(g[0], t[0], dw[0]), MulAdd(g[1], t[1], dw[1])}, dweight + i);
           padded.store(real, {Add(g[0], db[0]), Add(g[1], db[1])}, dbias + i);
         }
+        access.store(E(), {Mul(alpha, du[0]), Mul(alpha, du[1])}, dx + i);
       };
       sweep<E>(block.columns, block.stream, start, finish);
 

@@ -7,9 +7,9 @@
 namespace dyt::DYT_TARGET {
 namespace {
 
-template <class S, class E, cpu::Axis A>
+template <class S, class E, cpu::Axis A, bool kShifted>
 constexpr cpu::Operations operations() {
-  using L = Loops<S, E, A>;
+  using L = Loops<S, E, A, kShifted || S::kUsuallyShifted>;
   return {L::template forward<false>, L::template forward<true>, L::backward};
 }
 
@@ -21,8 +21,10 @@ constexpr cpu::Conversions conversions() {
 
 }  // namespace
 
+#define DYT_SHIFTS(S, E, A) \
+  { operations<S, E, A, false>(), operations<S, E, A, true>() }
 #define DYT_AXES(S, E) \
-  { operations<S, E, cpu::kAlongColumns>(), operations<S, E, cpu::kAlongRows>() }
+  { DYT_SHIFTS(S, E, cpu::kAlongColumns), DYT_SHIFTS(S, E, cpu::kAlongRows) }
 #define DYT_DTYPES(constant, S, name)                                       \
   {DYT_AXES(S, Native<float>), DYT_AXES(S, Bfloat16), DYT_AXES(S, Float16), \
    DYT_AXES(S, Native<double>)},

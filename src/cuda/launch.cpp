@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/error.hpp"
+#include "cuda/context.hpp"
 
 namespace dyt::cuda {
 namespace {
@@ -16,22 +17,27 @@ void check(cudaError_t error, const char* action, int device) {
                             std::to_string(device) + ": " + cudaGetErrorString(error));
 }
 
-// A kernel goes to the current device, and fails on a stream of another.
+// A kernel goes to the current device, and fails on a stream of another. What is restored is the
+// thread's context, or its having none: cudaSetDevice would make one on a GPU that nobody uses.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&before_), "reach", device);
-    if (before_ != device) check(cudaSetDevice(device), "select", device);
+  explicit DeviceGuard(int device) {
+    int current = 0;
+    check(cudaGetDevice(&current), "reach", device);
+    before_ = current_context();
+    if (before_ != nullptr && current == device) return;
+    check(cudaSetDevice(device), "select", device);
+    restores_ = before_ != nullptr || device != 0;  // a thread with none is on device 0 anyway
   }
   ~DeviceGuard() {
-    if (before_ != device_) cudaSetDevice(before_);
+    if (restores_) set_current_context(before_);
   }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_;
-  int before_ = 0;
+  void* before_ = nullptr;
+  bool restores_ = false;
 };
 
 // CUDA copies the argument before it returns, into the graph if the stream is being captured.

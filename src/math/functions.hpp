@@ -15,6 +15,8 @@ inline constexpr bool kIsDouble = sizeof(TFromD<D>) == 8;
 struct Squash {
   // The kernel folds this into alpha, and passes u already multiplied by it.
   static constexpr double kGain = 1;
+  // Whether its layers normally have a shift. The CPU then builds no kernels for those without.
+  static constexpr bool kUsuallyShifted = false;
   // A cheaper squash to use where the result is rounded to bfloat16.
   using Coarse = void;
 };

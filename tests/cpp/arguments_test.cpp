@@ -51,6 +51,7 @@ TEST(Arguments, EachFaultIsNamed) {
     expect_error(run, [](Call& c) { c.layer.weight = {c.workspace, DYT_FLOAT64}; }, "weight is float64");
     expect_error(run, [](Call& c) { c.out.dtype = DYT_BFLOAT16; }, "is bfloat16, but x is float32");
     expect_error(run, [](Call& c) { c.shape.rows = -1; }, "negative size");
+    expect_error(run, [](Call& c) { c.shape.inner = 0; }, "inner is 0");
     expect_error(run, [](Call& c) { c.shape.inner = int64_t{1} << 62; }, "2^60");
     expect_error(run, [](Call& c) { c.x.row_stride = -5; }, "negative row stride");
     expect_error(run, [](Call& c) { c.out.row_stride = 4; }, "overlap");

@@ -20,7 +20,12 @@ TEST_P(Layer, MatchesTheFormulaForEverySquashDtypeAndLayout) {
     for (const dyt_dtype dtype : kDtypes) {
       for (const dyt_shape shape :
            {dyt_shape{3, 1, 1}, {3, 7, 1}, {2, 33, 1}, {2, 96, 1}, {2, 3, 2}, {2, 3, 49}}) {
-        Problem{.which = which, .dtype = dtype, .shape = shape, .seed = ++seed}.expect_all();
+        ++seed;
+        for (const bool shifted : {false, true}) {
+          Problem{
+              .which = which, .dtype = dtype, .shape = shape, .seed = seed, .has_shift = shifted}
+              .expect_all();
+        }
       }
     }
   }
@@ -33,7 +38,7 @@ TEST_P(Layer, MatchesTheFormulaOnRandomProblems) {
     const dyt_dtype dtype = below(4);
     Problem{below(DYT_SQUASH_COUNT),
             dtype,
-            {below(7), 1 + below(70), below(3) > 0 ? 1 : below(40)},
+            {below(7), 1 + below(70), below(3) > 0 ? 1 : 1 + below(40)},
             below(2) == 0 ? 0 : below(9),
             dtype == DYT_FLOAT64 || below(2) == 0 ? dtype
             : dtype == DYT_FLOAT32                ? 1 + below(2)
@@ -41,7 +46,8 @@ TEST_P(Layer, MatchesTheFormulaOnRandomProblems) {
             below(3) > 0,
             below(3) > 0,
             below(4) > 0 ? 2.0 : 100.0,
-            seed}
+            seed,
+            seed % 3 == 0}
         .expect_all();
   }
 }
@@ -64,11 +70,22 @@ TEST_P(Layer, EveryRowIsRightAround65536Rows) {
 }
 
 TEST_P(Layer, AnEmptyInputGivesZeroGradients) {
-  for (const dyt_shape shape : {dyt_shape{0, 2520, 1}, {3, 4, 0}, {3, 0, 1}}) {
+  for (const dyt_shape shape : {dyt::Shape{0, 2520, 1}, {3, 4, 0}, {3, 0, 1}}) {
     Problem problem{DYT_ERF, DYT_FLOAT32, shape};
     problem.expect_all();
     EXPECT_EQ(problem.dalpha[0], 0);
   }
+}
+
+TEST_P(Layer, TheCppApiAddsAShiftAndGivesItsGradientAtZeroOnRequest) {
+  const std::vector<float> x{1, 2};
+  std::vector<float> out(2);
+  dyt::forward(dyt::Layer<>{.shift = 1}, {1, 2}, x, out);
+  EXPECT_NEAR(out[1], std::tanh(2.0), 1e-6);
+  dyt::Gradients<> gradients;
+  dyt::Workspace workspace(2);
+  dyt::backward(dyt::Layer<>{.learns_shift = true}, {1, 2}, x, x, out, gradients, workspace);
+  EXPECT_NEAR(gradients.shift, slope(DYT_TANH, 0.5) + 2 * slope(DYT_TANH, 1), 1e-6);
 }
 
 TEST_P(Layer, InPlaceGivesTheSameBits) {

@@ -20,6 +20,7 @@ struct Problem {
   bool has_bias = true;
   double scale = 3;
   unsigned seed = 1;
+  bool has_shift = which == DYT_ERF;
 
   std::mt19937 random{seed};
   std::int64_t width = shape.channels * shape.inner;
@@ -28,7 +29,7 @@ struct Problem {
   Array x = Array::normal(dtype, span, random, scale);
   Array other = Array::normal(dtype, span, random);  // the residual, or dy
   Array alpha{parameter_dtype, 1, seed % 4 == 0 ? -0.75 : 0.625};
-  Array shift{parameter_dtype, 1, which == DYT_ERF ? 0.25 : 0};
+  Array shift{parameter_dtype, 1, has_shift ? 0.25 : 0};
   Array weight = Array::normal(parameter_dtype, shape.channels, random);
   Array bias = Array::normal(parameter_dtype, shape.channels, random);
 
@@ -49,11 +50,11 @@ struct Problem {
   dyt_layer layer() {
     return {which, alpha.parameter(), has_weight ? weight.parameter() : dyt_parameter{},
             has_bias ? bias.parameter() : dyt_parameter{},
-            which == DYT_ERF ? shift.parameter() : dyt_parameter{}};
+            has_shift ? shift.parameter() : dyt_parameter{}};
   }
   dyt_gradients gradients() {
     return {dalpha.data(), has_weight ? dweight.data() : nullptr, has_bias ? dbias.data() : nullptr,
-            which == DYT_ERF ? dshift.data() : nullptr};
+            has_shift ? dshift.data() : nullptr};
   }
 
   void forward(const dyt_executor* executor = nullptr) {
@@ -119,7 +120,7 @@ struct Problem {
       require_near(actual[c], present ? value : kUntouched, present ? tolerance : 0, name, c);
     };
     match("dalpha", true, dalpha, 0, of_alpha);
-    match("dshift", which == DYT_ERF, dshift, 0, of_shift);
+    match("dshift", has_shift, dshift, 0, of_shift);
     for (std::int64_t c = 0; c < shape.channels; ++c) {
       match("dweight", has_weight, dweight, c, of_weight[c]);
       match("dbias", has_bias, dbias, c, of_bias[c]);
@@ -143,8 +144,8 @@ struct Problem {
       using std::to_string;
       throw std::runtime_error(std::string(dyt_squash_name(which)) + " " + dyt_dtype_name(dtype) +
                                " " + to_string(shape.rows) + "x" + to_string(shape.channels) + "x" +
-                               to_string(shape.inner) + " seed " + to_string(seed) + ": " +
-                               error.what());
+                               to_string(shape.inner) + (has_shift ? " shifted" : "") + " seed " +
+                               to_string(seed) + ": " + error.what());
     }
   }
   void expect_all(const dyt_executor* executor = nullptr) { expect_all_of(*this, executor); }

@@ -57,7 +57,8 @@ if(dyt_cuda)
   add_test(NAME cuda_wide_accesses
     COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/wide_accesses.sh ${PROJECT_BINARY_DIR}/cuda)
   add_test(NAME cuda_spills_fail_the_build
-    COMMAND ${dyt_nvcc} -arch=sm_80 -cubin ${CMAKE_CURRENT_SOURCE_DIR}/spill.cu -o spill.cubin)
+    COMMAND ${dyt_nvcc} ${dyt_refuse_spills} -arch=sm_80 -cubin
+      ${CMAKE_CURRENT_SOURCE_DIR}/spill.cu -o spill.cubin)
   set_tests_properties(cuda_spills_fail_the_build PROPERTIES
     PASS_REGULAR_EXPRESSION "error *: Registers are spilled")
 endif()

@@ -14,7 +14,13 @@ DYT_CASE(EveryKernelMatchesTheFormula) {
   for (dyt_squash which = 0; which < DYT_SQUASH_COUNT; ++which) {
     for (const dyt_dtype dtype : kGpuDtypes) {
       for (const dyt_shape shape : {dyt_shape{9, 24, 1}, {9, 7, 1}, {3, 2, 24}, {3, 2, 7}}) {
-        expect_all({.which = which, .dtype = dtype, .shape = shape, .seed = ++seed});
+        // The layouts share their kernels, so each kernel runs with a shift and without.
+        ++seed;
+        expect_all({.which = which,
+                    .dtype = dtype,
+                    .shape = shape,
+                    .seed = seed,
+                    .has_shift = (shape.inner > 1) == (dtype == DYT_BFLOAT16)});
       }
     }
   }
@@ -33,7 +39,7 @@ DYT_CASE(RandomProblemsMatchTheFormula) {
     const dyt_dtype mixed = dtype == DYT_FLOAT32 ? 1 + below(2) : DYT_FLOAT32;
     expect_all(
         {below(DYT_SQUASH_COUNT), dtype, shape, unit * below(3), below(2) == 0 ? dtype : mixed,
-         below(3) > 0, below(3) > 0, below(4) > 0 ? 2.0 : 100.0, seed},
+         below(3) > 0, below(3) > 0, below(4) > 0 ? 2.0 : 100.0, seed, seed % 3 == 0},
         below(4) > 0 ? kNone : below(kAll + 1));
   }
 }
@@ -65,7 +71,7 @@ DYT_CASE(EveryRowIsRightAround65536Rows) {
 }
 
 DYT_CASE(AnEmptyInputGivesZeroGradients) {
-  for (const dyt_shape shape : {dyt_shape{0, 252, 1}, {3, 4, 0}, {3, 0, 1}}) {
+  for (const dyt_shape shape : {dyt::Shape{0, 252, 1}, {3, 4, 0}, {3, 0, 1}}) {
     expect_all({DYT_ERF, DYT_FLOAT32, shape});
   }
 }
@@ -246,6 +252,8 @@ DYT_CASE(HugeGridsStridePastCudasLimits) {
 
 DYT_CASE(HugeModelShapesMatchTheFormula) {
   expect_all({DYT_TANH, DYT_BFLOAT16, {1024, 4096, 1}});
+  expect_all(
+      {.which = DYT_TANH, .dtype = DYT_BFLOAT16, .shape = {1024, 768, 1}, .has_shift = true});
   expect_all({DYT_TANH, DYT_FLOAT16, {8, 96, 3136}, 0, DYT_FLOAT32});
 }
 #endif

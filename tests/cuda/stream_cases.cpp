@@ -1,4 +1,6 @@
 // Streams, devices, graphs and refused launches, on the emulator and on a card.
+#include <future>
+
 #include "device.hpp"
 
 namespace {
@@ -60,6 +62,25 @@ DYT_CASE(ACallRunsOnItsOwnDeviceAndRestoresTheCurrentOne) {
   device.queue_backward();
   require(current_device() == 0, "the current device changed");
   ok(cudaSetDevice(1));
+  device.finish();
+  ok(cudaSetDevice(0));
+  problem.expect_backward();
+}
+
+DYT_CASE(AThreadWithNoContextMakesNoneOnAnotherDevice) {
+  int devices = 0;
+  ok(cudaGetDeviceCount(&devices));
+  const int last = devices - 1;
+  ok(cudaSetDevice(last));
+  Problem problem{DYT_TANH, DYT_FLOAT32, {5, 8, 1}};
+  OnDevice device{problem, kNone, {last, nullptr}};
+#ifdef DYT_EMULATED
+  const int before = emulator::selections[0];
+#endif
+  std::async(std::launch::async, [&] { device.queue_backward(); }).get();
+#ifdef DYT_EMULATED
+  require(emulator::selections[0] == before, "device 0 got a context");
+#endif
   device.finish();
   ok(cudaSetDevice(0));
   problem.expect_backward();

@@ -25,6 +25,7 @@ void a_new_layer_has_its_starting_values(at::Device) {
     for (const Tensor& parameter : layer->parameters()) parameter.detach().fill_(7);
     layer->reset_parameters();
   }
+  EXPECT(dyt::DyT(DyTOptions(8).init_shift(2))->shift.equal(torch::full({1}, 2.0F)));
   EXPECT(dyt::DyT(8)->alpha.item<float>() == 0.5F && dyt::DyT(8)->weight.eq(1).all().item<bool>());
 }
 
@@ -81,6 +82,7 @@ void parameters_from_python_load_by_name(at::Device device) {
       {"plain", 5},
       {"no_bias", DyTOptions({3, 5}).bias(false).squash(dyt::Squash::isru)},
       {"image", DyTOptions(3).channels_first(true).squash(dyt::Squash::erf)},
+      {"shifted", DyTOptions(5).init_shift(0)},
       {"gain", DyTOptions(5).elementwise_affine(false).init_weight(2)}};
   const auto file = torch::pickle_load(saved_by_python).toGenericDict();
   EXPECT(file.size() == std::size(layers));
@@ -110,6 +112,7 @@ void bad_arguments_are_named(at::Device device) {
   refuses("needs an axis", std::vector<std::int64_t>());
   refuses("init_alpha must be finite", DyTOptions(4).init_alpha(NAN));
   refuses("init_weight must be finite", DyTOptions(4).init_weight(INFINITY));
+  refuses("init_shift must be finite", DyTOptions(4).init_shift(NAN));
   refuses("squash has the unknown value 99", DyTOptions(4).squash(dyt::Squash{99}));
 
   dyt::DyT layer = random_layer(4, floats(device));
@@ -133,6 +136,25 @@ void bad_arguments_are_named(at::Device device) {
   const Tensor y = layer(x);
   x.add_(1);
   expect_error("modified by an inplace operation", [&] { y.sum().backward(); });
+}
+
+void released_storage_is_an_error(at::Device device) {
+  for (int which = 0; which < 6; ++which) {
+    dyt::DyT layer = random_layer(DyTOptions(4).init_shift(0), floats(device));
+    const Tensor x = torch::ones({3, 4}, device).slice(0, 1);
+    const Tensor dy = torch::ones({2, 4}, device);
+    const Tensor y = layer(x);
+    const Tensor all[] = {dy, x, layer->alpha, layer->weight, layer->bias, layer->shift};
+    all[which].storage().unsafeGetStorageImpl()->reset();
+    if (which > 0) expect_error("its storage was released", [&] { return layer(x); });
+    expect_error("its storage was released", [&] { y.backward(dy); });
+  }
+}
+
+void an_image_of_no_pixels_passes(at::Device device) {
+  dyt::DyT layer = random_layer(DyTOptions(4).channels_first(true), floats(device));
+  layer(torch::ones({2, 4, 0}, device)).sum().backward();
+  EXPECT(!layer->weight.grad().any().item<bool>());
 }
 
 bool passes(const char* name, void (*run)(at::Device), at::Device device) try {
@@ -164,6 +186,8 @@ int failures_on(at::Device device) {
   RUN(an_archive_restores_it);
   RUN(meta_tensors_take_the_formula);
   RUN(bad_arguments_are_named);
+  RUN(released_storage_is_an_error);
+  RUN(an_image_of_no_pixels_passes);
   if (!saved_by_python.empty()) RUN(parameters_from_python_load_by_name);
   return failures;
 }

@@ -13,6 +13,7 @@ layers = {
     "plain": random_layer(5),
     "no_bias": random_layer((3, 5), bias=False, squash="isru"),
     "image": random_layer(3, channels_first=True, squash="erf"),
+    "shifted": random_layer(5, init_shift=0),
     "gain": random_layer(5, elementwise_affine=False),
 }
 layers["gain"].start_at(0.25, 3.0)

@@ -29,16 +29,18 @@ inline Operands contiguous(const Operands& in) {
 inline Operands formula_backward(const Operands& saved, const Form& form, const at::Tensor& dy) {
   const bool differentiable = at::GradMode::is_enabled();
   const at::AutoGradMode recording(true);
-  torch::autograd::variable_list present;
+  torch::autograd::variable_list wanted;
   // An alias for each, so that a tensor that stands in two places is not counted twice.
   const Operands in = each(saved, [&](const at::Tensor& tensor) {
-    return present.emplace_back(tensor.requires_grad() ? tensor.view_as(tensor)
-                                                       : tensor.detach().requires_grad_());
+    return tensor.requires_grad() ? wanted.emplace_back(tensor.view_as(tensor)) : tensor;
   });
+  if (wanted.empty()) return {};
   const torch::autograd::variable_list found =
-      torch::autograd::grad({formula(in, form)}, present, {dy}, std::nullopt, differentiable);
+      torch::autograd::grad({formula(in, form)}, wanted, {dy}, std::nullopt, differentiable);
   auto next = found.begin();
-  return each(in, [&](const at::Tensor&) { return *next++; });
+  return each(in, [&](const at::Tensor& tensor) {
+    return tensor.requires_grad() ? *next++ : at::Tensor();
+  });
 }
 
 struct DyTFunction : torch::autograd::Function<DyTFunction> {
@@ -64,6 +66,8 @@ struct DyTFunction : torch::autograd::Function<DyTFunction> {
                     context->saved_data["channels_first"].toBool(),
                     static_cast<Squash>(context->saved_data["squash"].toInt())};
     const at::Tensor& dy = incoming[0];
+    check_storage(in);
+    check_storage("the incoming gradient", dy);
     // Grad mode is on here only for a double backward. A hook may have changed what was saved.
     const Operands out = !at::GradMode::is_enabled() && is_plain(dy) && has_kernel(in)
                              ? Kernels(contiguous(in), form).backward(dy.contiguous())

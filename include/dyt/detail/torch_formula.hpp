@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/ATen.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include <cstdint>
 #include <optional>
@@ -44,6 +45,21 @@ inline std::optional<dyt_dtype> dtype_for(const at::Tensor& tensor) {
   }
 }
 
+// Kernels and plain torch operations alike would crash on released storage.
+inline void check_storage(const char* name, const at::Tensor& value) {
+  if (!value.defined() || at::isTensorSubclassLike(value) || !value.has_storage()) return;
+  TORCH_CHECK(value.storage().nbytes() > 0 || value.numel() == 0, name, " has the shape ",
+              value.sizes(), ", but its storage was released; gather or reload it first");
+}
+
+inline void check_storage(const Operands& in) {
+  check_storage("x", in.x);
+  check_storage("alpha", in.alpha);
+  check_storage("weight", in.weight);
+  check_storage("bias", in.bias);
+  check_storage("shift", in.shift);
+}
+
 inline void check_parameter(const char* name, const at::Tensor& value, const at::Tensor& x,
                             at::IntArrayRef shape) {
   if (!value.defined()) return;
@@ -77,6 +93,7 @@ inline void check_operands(const Operands& in, const Form& form, at::IntArrayRef
   check_parameter("weight", in.weight, x, shape);
   check_parameter("bias", in.bias, x, shape);
   check_parameter("shift", in.shift, x, {1});
+  check_storage(in);
 }
 
 inline at::Tensor squashed(const at::Tensor& u, Squash squash) {

@@ -64,9 +64,9 @@ class Kernels {
                parameter(in.bias), parameter(in.shift)} {
     const at::IntArrayRef sizes = in.x.sizes();
     const std::int64_t first = form.first_axis(in.x);
-    shape_ = {c10::multiply_integers(sizes.slice(0, first)),
-              c10::multiply_integers(sizes.slice(first, form.axes)),
-              c10::multiply_integers(sizes.slice(first + form.axes))};
+    shape_ = Shape{c10::multiply_integers(sizes.slice(0, first)),
+                   c10::multiply_integers(sizes.slice(first, form.axes)),
+                   c10::multiply_integers(sizes.slice(first + form.axes))};
   }
 
   [[nodiscard]] at::Tensor forward() const {

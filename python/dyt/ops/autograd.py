@@ -1,42 +1,55 @@
 """Gradients in eager mode.
 
-The kernel has run by the time these functions are applied; they only tie its result into the
-graph. The result travels in a tuple, so that autograd does not take it for an input.
+The kernel has run by the time its functions are applied; they only tie its result into the graph.
+The result travels in a tuple, so that autograd does not take it for an input.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 from dyt._core.layer import backward as kernel_backward
+from dyt.ops.checks import check_storage
 from dyt.ops.formula import Form, formula
+
+_NAMES = ("the incoming gradient", "x", "alpha", "weight", "bias", "shift")
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform or a tracer would miss what the kernel does."""
+    return (
+        _python_dispatch._is_in_torch_dispatch_mode
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def suits_a_function(*inputs: Tensor | None) -> bool:
+    """Whether the functions below may take these: they have no rule for transforms or tangents."""
+    return not (
+        _are_functorch_transforms_active()
+        or _is_tracing()
+        or any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in inputs)
+    )
 
 
 def _formula_gradients(dy: Tensor, saved: tuple[Any, ...], form: Form) -> tuple[Tensor | None, ...]:
+    for name, tensor in zip(_NAMES, (dy, *saved), strict=True):
+        check_storage(name, tensor)
     differentiable = torch.is_grad_enabled()
+    wanted = [i for i, t in enumerate(saved) if t is not None and t.requires_grad]
     with torch.enable_grad():
         # An alias for each, so that one tensor passed twice is not counted twice.
-        inputs: list[Any] = [
-            t if t is None else t.view_as(t) if t.requires_grad else t.detach().requires_grad_()
-            for t in saved
-        ]
+        inputs = [t.view_as(t) if i in wanted else t for i, t in enumerate(saved)]
         y = formula(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], form)
-    present = [t for t in inputs if t is not None]
-    found = iter(torch.autograd.grad(y, present, dy, create_graph=differentiable))
-    return tuple(None if t is None else next(found) for t in inputs)
-
-
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    # Grad mode is on here only for a double backward.
-    if not (torch.is_grad_enabled() or _python_dispatch._is_in_torch_dispatch_mode or dy.is_neg()):
-        x, alpha, weight, bias, shift = saved
-        found = kernel_backward(dy, x, alpha, weight, bias, shift, ctx.form)
-        if found is not None:
-            return found
-    return _formula_gradients(dy, saved, ctx.form)
+    sources = [inputs[i] for i in wanted]
+    found = iter(torch.autograd.grad(y, sources, dy, create_graph=differentiable) if wanted else ())
+    return tuple(next(found) if i in wanted else None for i in range(len(saved)))
 
 
 class _Function(torch.autograd.Function):
@@ -53,7 +66,32 @@ class DyTFunction(_Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, dy)
+        saved = ctx.saved_tensors
+        # Grad mode is on here only for a double backward.
+        if not (torch.is_grad_enabled() or is_watched()):
+            x, alpha, weight, bias, shift = saved
+            found = kernel_backward(dy, x, alpha, weight, bias, shift, ctx.form)
+            if found is not None:
+                return None, *found
+        return None, *_formula_gradients(dy, saved, ctx.form)
+
+
+class FormulaFunction(_Function):
+    """The formula, saving the tensors that the kernel saves.
+
+    A checkpoint needs the same ones from both its passes, and only one may get the kernel.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, form: Form, *inputs: Any) -> Tensor:
+        ctx.form = form
+        ctx.save_for_backward(*inputs)
+        x, alpha, weight, bias, shift = inputs
+        return formula(x, alpha, weight, bias, shift, form)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_formula_gradients(dy, ctx.saved_tensors, ctx.form)
 
 
 class SumFunction(_Function):

@@ -5,13 +5,30 @@ from torch import Tensor
 
 from dyt.ops.formula import SQUASHES, Form
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 _DTYPES = (torch.float32, *HALF_DTYPES, torch.float64)
 
 
-def check_is_tensor(name: str, value: object) -> None:
+def check_storage(name: str, value: Tensor) -> None:
+    """Plain torch operations crash on a tensor whose storage was released."""
+    if (
+        type(value) in PLAIN_TYPES
+        and not torch.compiler.is_dynamo_compiling()
+        and torch._C._has_storage(value)
+        and value.untyped_storage().nbytes() == 0
+        and value.numel() > 0
+    ):
+        raise RuntimeError(
+            f"{name} has the shape {tuple(value.shape)}, but its storage was released, as sharding "
+            "and offloading do; gather or reload it first"
+        )
+
+
+def _check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is {type(value).__name__}")
+    check_storage(name, value)
 
 
 def check_squash(squash: str) -> None:
@@ -21,7 +38,7 @@ def check_squash(squash: str) -> None:
 
 def _check_input(x: Tensor, form: Form) -> None:
     shape, channels_first, _ = form
-    check_is_tensor("x", x)
+    _check_tensor("x", x)
     if x.dtype not in _DTYPES:
         raise TypeError(f"x must be float32, bfloat16, float16 or float64, but is {x.dtype}")
     if x.is_sparse:
@@ -43,7 +60,7 @@ def _dtypes_mix(x: Tensor, parameter: Tensor) -> bool:
 
 
 def _check_parameter(name: str, value: Tensor, x: Tensor, shape: tuple[int, ...] | None) -> None:
-    check_is_tensor(name, value)
+    _check_tensor(name, value)
     if shape is None and value.numel() != 1:
         raise ValueError(f"{name} must hold one value, but has the shape {tuple(value.shape)}")
     if shape is not None and tuple(value.shape) != shape:
@@ -80,8 +97,8 @@ def check_arguments(
 
 
 def check_residual(x: Tensor, residual: Tensor) -> None:
-    check_is_tensor("x", x)
-    check_is_tensor("residual", residual)
+    _check_tensor("x", x)
+    _check_tensor("residual", residual)
     if residual.shape != x.shape:
         raise ValueError(
             f"residual must have the shape of x, {tuple(x.shape)}, but has {tuple(residual.shape)}"

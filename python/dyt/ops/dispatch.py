@@ -1,20 +1,20 @@
 """Chooses the path for each call. The eager one is written for its overhead."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.utils import _python_dispatch
 
 import dyt.ops.library  # noqa: F401  (registers torch.ops.dyt)
 from dyt._core.layer import add_forward as kernel_add_forward
 from dyt._core.layer import forward as kernel_forward
-from dyt.ops.autograd import DyTFunction, SumFunction
-from dyt.ops.checks import check_arguments, check_residual
-from dyt.ops.first_use import trusted
+from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, is_watched, suits_a_function
+from dyt.ops.checks import PLAIN_TYPES, check_arguments, check_residual
+from dyt.ops.first_use import trusted, warn_of_formula
 from dyt.ops.formula import Form, formula
 
 # In a compiled graph, calling an operator costs more than Inductor's tanh of this many elements.
@@ -32,15 +32,9 @@ def _is_exporting() -> bool:
 def _kernel_may_run(x: Tensor, squash: str) -> bool:
     """Whether x has a kernel, and nothing that watches torch's operations would miss the call."""
     return (
-        type(x) is Tensor
+        type(x) in PLAIN_TYPES
         and not is_dynamo_compiling()
-        and not (
-            _python_dispatch._is_in_torch_dispatch_mode
-            or _are_functorch_transforms_active()
-            or _is_tracing()
-            or forward_ad._current_level >= 0
-            or x.is_neg()
-        )
+        and not is_watched()
         and (x.is_cpu or (x.is_cuda and trusted(x, squash)))
     )
 
@@ -54,13 +48,24 @@ def _operator_may_run(x: Tensor, *others: Tensor | None) -> bool:
     if not x.is_nested and statically_known_true(x.numel() <= _FUSE_UP_TO):
         return False
     return forward_ad._current_level < 0 and all(
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and not tensor.is_nested
         and (tensor.dtype == x.dtype or torch.float32 in (tensor.dtype, x.dtype))
         for tensor in (x, *others)
         if tensor is not None
     )
+
+
+def _eager_formula(form: Form, *inputs: Any) -> Tensor:
+    x, alpha, weight, bias, shift = inputs
+    if not is_watched() and (x.is_cuda or x.is_mps or x.is_xpu):
+        warn_of_formula(x, form[2])
+    has_kernel = type(x) in PLAIN_TYPES and (x.is_cpu or x.is_cuda)
+    if has_kernel and is_grad_enabled() and suits_a_function(*inputs):
+        y: Tensor = FormulaFunction.apply(form, *inputs)
+        return y
+    return formula(x, alpha, weight, bias, shift, form)
 
 
 def apply(
@@ -87,7 +92,9 @@ def apply(
         return torch.nested.as_nested_tensor(parts)
     check_arguments(x, alpha, weight, bias, shift, form)
     if not _operator_may_run(x, alpha, weight, bias, shift):
-        return formula(x, alpha, weight, bias, shift, form)
+        if is_dynamo_compiling():
+            return formula(x, alpha, weight, bias, shift, form)
+        return _eager_formula(form, x, alpha, weight, bias, shift)
     shape, channels_first, squash = form
     operator: Callable[..., Tensor] = torch.ops.dyt.forward.default
     if channels_first and len(shape) == 1 and not x.is_contiguous():

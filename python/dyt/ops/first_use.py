@@ -2,6 +2,7 @@
 
 A variant is a device, a dtype and a squash. Its trial covers every kernel that it can reach:
 forward, the fused add and backward, channels last and first, with wide accesses and without.
+The layer with a shift and the one without share their kernels.
 """
 
 import threading
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dyt._core import layer as kernel
-from dyt.ops.checks import HALF_DTYPES
+from dyt.ops.checks import HALF_DTYPES, PLAIN_TYPES
 from dyt.ops.formula import SQUASHES, Form, formula
 
 _DTYPES = (torch.float32, *HALF_DTYPES)
@@ -23,6 +24,7 @@ _GRADIENTS = [f"the gradient of {name}" for name in ("x", "alpha", "weight", "bi
 
 # What is wrong with each variant that was tried; "" if nothing is.
 _faults: dict[tuple[int, torch.dtype, str], str] = {}
+_causes_told: set[str] = set()
 _lock = threading.Lock()
 _BUILT = bool(kernel.cuda_architectures())
 
@@ -42,11 +44,11 @@ def _comparisons(
         return torch.randint(-20, 21, sizes, generator=generator, device="cpu").double() / 8
 
     x, other, weight, bias = draw(*shape), draw(*shape), draw(shape[1]), draw(shape[1])
-    # No eighth times this alpha is 1, where hardtanh has no slope.
-    alpha, shift = (x.new_tensor([value]) for value in (0.625, 0.25))
-    inputs: list[Any] = [x, alpha, weight, bias, shift if squash == "erf" else None]
+    # With or without this shift, no eighth takes hardtanh to a corner, where it has no slope.
+    alpha, shift = (x.new_tensor([value]) for value in (0.625, 41 / 128))
+    inputs: list[Any] = [x, alpha, weight, bias, shift if channels_first else None]
     form: Form = ((shape[1],), channels_first, squash)
-    # Between them, the trials have parameters in the dtype of x and in float32.
+    # Between them, the trials have a shift and none, and parameters in x's dtype and in float32.
     dtypes = [like.dtype, *4 * [torch.float32 if channels_first else like.dtype]]
     sent = [t if t is None else t.to(like.device, d) for t, d in zip(inputs, dtypes, strict=True)]
     arguments: Any = (*sent, form)
@@ -123,6 +125,29 @@ def trusted(x: Tensor, squash: str) -> bool:
     """Whether the kernels may serve this CUDA tensor. A variant's first use is its trial."""
     fault = _faults.get((x.get_device(), x.dtype, squash))
     return _try(x, squash) if fault is None else not fault
+
+
+def _cause(x: Tensor, squash: str) -> str:
+    if not x.is_cuda or torch.version.hip:
+        return "dyt has kernels only for NVIDIA's GPUs"
+    if not _BUILT:
+        return "dyt was built without its CUDA kernels; install it again where it finds nvcc"
+    if type(x) not in PLAIN_TYPES:
+        return f"the kernels take no {type(x).__name__}"
+    if x.dtype not in _DTYPES:
+        return f"the kernels take no {x.dtype}"
+    if (x.get_device(), x.dtype, squash) not in _faults:
+        return "its first call came inside a graph capture; call it once before capturing"
+    return "a parameter is strided, a subclass or of another 16-bit type, or a view is negative"
+
+
+def warn_of_formula(x: Tensor, squash: str) -> None:
+    """Say why this GPU tensor gets no kernel, once for each cause. A failed trial has said so."""
+    cause = _cause(x, squash)
+    if cause not in _causes_told and not _faults.get((x.get_device(), x.dtype, squash)):
+        _causes_told.add(cause)
+        message = f"DyT uses the slower plain formula on {x.device}, since {cause}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def faults(like: Tensor) -> dict[str, str]:

@@ -6,6 +6,8 @@ namespace dyt::DYT_TARGET {
 
 // erf(u). Relative error: at most 5e-7 over every normal float, and 2e-15 on sampled doubles.
 struct Erf : Squash {
+  static constexpr bool kUsuallyShifted = true;
+
   template <class D, class V>
   DYT_INLINE static V value(D d, V u) {
     return odd_rational<math::ErfTable<TFromD<D>>>(d, u);

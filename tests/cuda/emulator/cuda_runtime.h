@@ -103,6 +103,9 @@ struct Launches {
 };
 inline Launches launches;
 
+// Calls of cudaSetDevice for each device. On a card the first one makes its context.
+inline int selections[2];
+
 struct Launch {
   dim3 grid;
   dim3 block;

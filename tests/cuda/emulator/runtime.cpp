@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/context.hpp"
 #include "cuda_runtime.h"
 
 struct EmulatedStream {
@@ -23,6 +24,8 @@ constexpr int kDevices = 2;
 constexpr std::size_t kHuge = std::size_t{1} << 30;
 
 thread_local int current_device = 0;
+thread_local bool has_context = false;
+int contexts[kDevices];  // only their addresses matter
 thread_local cudaError_t last_error = cudaSuccess;
 cudaStream_t captured = nullptr;
 EmulatedGraph capture;
@@ -82,7 +85,16 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= kDevices) return fail(cudaErrorInvalidDevice);
   current_device = device;
+  has_context = true;
+  ++emulator::selections[device];
   return cudaSuccess;
+}
+
+void* dyt::cuda::current_context() { return has_context ? contexts + current_device : nullptr; }
+
+void dyt::cuda::set_current_context(void* context) {
+  has_context = context != nullptr;
+  current_device = has_context ? static_cast<int>(static_cast<int*>(context) - contexts) : 0;
 }
 
 cudaError_t cudaDeviceSynchronize() {

@@ -33,6 +33,7 @@ def emulator():
 @pytest.fixture
 def untried(monkeypatch):
     monkeypatch.setattr("dyt.ops.first_use._faults", {})
+    monkeypatch.setattr("dyt.ops.first_use._causes_told", set())
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def test_a_variant_is_tried_once_and_never_in_a_capture(emulator):
         return emulator.launches.count - before
 
     emulator.capturing = True
-    assert launches() == 0
+    with pytest.warns(RuntimeWarning, match="inside a graph capture"):
+        assert launches() == 0
     emulator.capturing = False
     assert launches() > 10
     emulator.capturing = True
@@ -84,12 +85,13 @@ def test_the_trial_checks_every_gradient(index, spoil, device, monkeypatch):
     right = kernel.backward
 
     def backward(*arguments):
-        return [spoil(g) if i == index else g for i, g in enumerate(right(*arguments))]
+        found = enumerate(right(*arguments))
+        return [spoil(g) if i == index and g is not None else g for i, g in found]
 
     monkeypatch.setattr(kernel, "backward", backward)
     name = ["x", "alpha", "weight", "bias", "shift"][index]
     with pytest.warns(RuntimeWarning, match=f"the gradient of {name} disagrees"):
-        assert not first_use.trusted(torch.empty(0, device=device), "erf")
+        assert not first_use.trusted(torch.empty(0, device=device), "tanh")
 
 
 def test_a_launch_that_fails_after_the_trial_is_an_error(emulator):
@@ -100,9 +102,19 @@ def test_a_launch_that_fails_after_the_trial_is_an_error(emulator):
         layer(x)
 
 
-def test_float64_takes_the_formula_without_a_warning(device):
-    options = {"dtype": torch.float64, "device": device}
-    assert_matches(random_layer(8, **options), torch.randn(3, 8, **options))
+def test_each_cause_of_the_formula_gives_one_warning(device):
+    wide, strided = (random_layer(8, device=device) for _ in range(2))
+    strided.weight.data = torch.randn(16, device=device)[::2]
+    x = torch.randn(3, 8, device=device)
+    for layer, words in ((wide.double(), "no torch.float64"), (strided, "strided")):
+        with pytest.warns(RuntimeWarning, match=words):
+            assert_matches(layer, x.to(layer.alpha.dtype))
+        assert_matches(layer, x.to(layer.alpha.dtype))
+
+
+def test_a_transform_takes_the_formula_without_a_warning(device):
+    layer, x = random_layer(8, device=device), torch.randn(3, 8, device=device)
+    assert_near(torch.vmap(layer)(x), exact(layer, x), scale=4)
 
 
 def test_info_says_which_path_is_in_use(emulator, monkeypatch):

@@ -15,9 +15,11 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 @pytest.mark.parametrize("squash", SQUASHES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_output_and_gradients_match(squash, dtype, device):
+@pytest.mark.parametrize("init_shift", [None, 0.0])
+def test_output_and_gradients_match(squash, dtype, init_shift, device):
+    options = {"squash": squash, "init_shift": init_shift, "dtype": dtype, "device": device}
     for first in (False, True):
-        layer = random_layer(8, squash=squash, channels_first=first, dtype=dtype, device=device)
+        layer = random_layer(8, channels_first=first, **options)
         assert_matches(layer, 3 * torch.randn(2, 8, 3, 8, dtype=dtype, device=device))
 
 
@@ -58,9 +60,11 @@ def test_an_empty_batch_gives_zero_gradients(device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_add_dyt_matches(dtype, device):
-    layer = random_layer(40, dtype=dtype, device=device)
+    layer = random_layer(40, init_shift=0.0, dtype=dtype, device=device)
     x, residual = torch.randn(2, 9, 40, dtype=dtype, device=device)
-    y, total = dyt.functional.add_dyt(x, residual, layer.alpha, layer.weight, layer.bias)
+    y, total = dyt.functional.add_dyt(
+        x, residual, layer.alpha, layer.weight, layer.bias, shift=layer.shift
+    )
     assert torch.equal(total, x + residual)
     assert_near(y, exact(layer, total), scale=160 if dtype == torch.bfloat16 else 4)
 

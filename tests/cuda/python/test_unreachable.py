@@ -12,11 +12,14 @@ from dyt._core.layer import cuda_architectures
 
 @pytest.mark.skipif("DYT_TEST_CORE" not in os.environ, reason="CTest runs this")
 @pytest.mark.usefixtures("untried")
-def test_the_layer_takes_the_formula_and_warns_once_if_it_has_kernels():
+def test_the_layer_takes_the_formula_and_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for squash in ("tanh", "tanh", "erf"):
             assert_matches(random_layer(8, squash=squash), torch.randn(3, 8))
-    messages = [str(warning.message) for warning in caught]
-    assert len(messages) == (1 if cuda_architectures() else 0)
-    assert all("CUDA could not" in message and "device 1000" in message for message in messages)
+    (message,) = (str(warning.message) for warning in caught)
+    if cuda_architectures():
+        assert "CUDA could not" in message
+        assert "device 1000" in message
+    else:
+        assert "built without its CUDA kernels" in message

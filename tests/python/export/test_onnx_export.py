@@ -30,7 +30,7 @@ class EveryForm(nn.Module):
         self.layers = nn.ModuleList(
             [
                 *(random_layer(6, squash=squash) for squash in SQUASHES),
-                random_layer(6, bias=False),
+                random_layer(6, bias=False, init_shift=0),
                 random_layer(6, elementwise_affine=False, squash="erf"),
                 random_layer(4, channels_first=True),
                 random_layer(6, init_shift=1.0),

@@ -65,13 +65,18 @@ sizes = st.sampled_from([0, 1, 2, 7, 33])
     st.lists(sizes.filter(bool), min_size=1, max_size=2),
     st.lists(sizes, max_size=2),
     st.sampled_from(["DyT", "residual", "x_bias"]),
-    st.tuples(*[st.booleans()] * 4),
+    st.tuples(*[st.booleans()] * 5),
 )
 def test_any_layer_and_shape_gives_the_formula(squash, channels, rest, kind, flags):
     torch.manual_seed(0)
-    first, affine, bias, all_fed = flags
+    first, affine, bias, all_fed, shifted = flags
     layer = random_layer(
-        channels, squash=squash, channels_first=first, elementwise_affine=affine, bias=bias
+        channels,
+        squash=squash,
+        channels_first=first,
+        elementwise_affine=affine,
+        bias=bias,
+        init_shift=0.0 if shifted else None,
     )
     total = 3 * torch.randn([2, *channels, *rest] if first else [*rest, *channels])
     tensors = tensors_of(layer, x=total)

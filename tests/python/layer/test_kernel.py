@@ -26,9 +26,11 @@ def _no_formula(monkeypatch):
 
 @pytest.mark.parametrize("squash", SQUASHES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_output_and_gradients_match(squash, dtype):
+@pytest.mark.parametrize("init_shift", [None, 0.0])
+def test_output_and_gradients_match(squash, dtype, init_shift):
+    options = {"squash": squash, "init_shift": init_shift, "dtype": dtype}
     for first in (False, True):
-        layer = random_layer(33, squash=squash, channels_first=first, dtype=dtype)
+        layer = random_layer(33, channels_first=first, **options)
         assert_matches(layer, 3 * torch.randn(2, 33, 3, 33, dtype=dtype))
 
 

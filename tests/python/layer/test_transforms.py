@@ -1,12 +1,17 @@
 """The layer under PyTorch's compilers, tracers and transforms."""
 
+import threading
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import torch
 from layer_oracle import SQUASHES, assert_matches, assert_near, exact, random_layer
 from torch import func
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dyt
 
@@ -23,10 +28,10 @@ def targets(graph):
 @pytest.mark.parametrize("squash", SQUASHES)
 @pytest.mark.parametrize("first", [False, True])
 def test_gradcheck_passes_in_every_mode(squash, first):
-    layer = random_layer(3, squash=squash, channels_first=first, dtype=torch.float64)
+    layer = random_layer(3, squash=squash, init_shift=0, channels_first=first, dtype=torch.float64)
     x, residual = (torch.randn(2, 3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
 
-    def both(x, residual, alpha, weight, bias, shift=None):
+    def both(x, residual, alpha, weight, bias, shift):
         options = {"squash": squash, "shift": shift, "channels_first": first}
         fused = dyt.functional.add_dyt(x, residual, alpha, weight, bias, **options)
         return dyt.functional.dyt(x, alpha, weight, bias, **options), *fused
@@ -65,7 +70,7 @@ def test_opcheck_passes(first):
 
 
 def test_inductor_runs_our_operator_and_compiles_once_for_all_lengths():
-    layer, counter = random_layer(16), CompileCounterWithBackend("inductor")
+    layer, counter = random_layer(16, init_shift=0), CompileCounterWithBackend("inductor")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
     for rows in (5, 9, 300):
         assert_matches(layer, torch.randn(3, rows, 16), call=compiled)
@@ -96,7 +101,7 @@ def test_add_dyt_compiles(affine):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("first", [False, True])
 def test_export_gives_standard_operators(strict, first):
-    layer = random_layer(6, channels_first=first)
+    layer = random_layer(6, init_shift=0 if first else None, channels_first=first)
     batch = ({0: torch.export.Dim("batch")},)
     program = torch.export.export(
         layer, (torch.randn(4, 6, 6),), dynamic_shapes=batch, strict=strict
@@ -157,6 +162,66 @@ def test_activation_checkpointing_gives_the_same_gradients(reentrant):
     layer, x = random_layer(4), torch.randn(3, 4, requires_grad=True)
     checkpoint(layer, x, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close(x.grad, torch.autograd.grad(exact(layer, x).sum(), x)[0])
+
+
+def counting():
+    return FlopCounterMode(display=False)
+
+
+@contextmanager
+def counting_in_another_thread():
+    entered, done = threading.Event(), threading.Event()
+
+    def count():
+        with counting():
+            entered.set()
+            done.wait()
+
+    thread = threading.Thread(target=count)
+    thread.start()
+    entered.wait()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("mode", [counting, counting_in_another_thread, forward_ad.dual_level])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_checkpoint_works_with_a_mode_round_one_pass(mode, watched, strided):
+    layer, x = random_layer(4), torch.randn(3, 4, requires_grad=True)
+    if strided:  # so that neither pass gets the kernel
+        layer.weight.data = torch.randn(8)[::2]
+
+    def block(x):
+        return dyt.functional.add_dyt(layer(x), x, layer.alpha, layer.weight, layer.bias)[0]
+
+    with mode() if watched == "forward" else nullcontext():
+        y = checkpoint(block, x, use_reentrant=False)
+    with mode() if watched == "backward" else nullcontext():
+        y.sum().backward()
+    inputs = [x, *layer.parameters()]
+    wanted = torch.autograd.grad(exact(layer, exact(layer, x) + x).sum(), inputs)
+    torch.testing.assert_close([tensor.grad for tensor in inputs], wanted)
+
+
+def test_a_tangent_on_the_incoming_gradient_reaches_every_gradient():
+    layer, x = random_layer(4, init_shift=0), torch.randn(3, 4, requires_grad=True)
+    inputs, direction, y = [x, *layer.parameters()], torch.randn(3, 4), layer(x)
+    with forward_ad.dual_level():
+        found = torch.autograd.grad(y, inputs, forward_ad.make_dual(torch.randn(3, 4), direction))
+        tangents = [forward_ad.unpack_dual(gradient).tangent for gradient in found]
+    torch.testing.assert_close(tangents, torch.autograd.grad(exact(layer, x), inputs, direction))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_vmap_of_autograd_grad_gives_the_jacobian(frozen):
+    layer, x = random_layer(4).requires_grad_(not frozen), torch.randn(4, requires_grad=True)
+    y = layer(x)
+    (found,) = torch.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True))(torch.eye(4))
+    torch.testing.assert_close(found, func.jacrev(lambda v: exact(layer, v))(x))
 
 
 def test_inference_mode_and_lazy_negation_match():
