@@ -111,12 +111,6 @@ class _Judge:
         self._paths: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._paths.setdefault(module, []).append(name)
-        self._fused = {
-            layer
-            for module in self._paths
-            if getattr(module, "activation_relu_or_gelu", False)
-            for layer in module.children()
-        }
 
     def obstacles(self, layer: DyT) -> Iterator[str]:
         findings = self._findings
@@ -129,8 +123,6 @@ class _Judge:
             yield "its weight or bias is parametrised, pruned or quantised"
         if _is_hooked(layer):
             yield "it has a hook, which may read its output"
-        if layer in self._fused:
-            yield "the fused path of its TransformerEncoderLayer reads its weight"
         if layer in findings.obstacles:
             yield findings.obstacles[layer]
         if layer not in findings.holders:

@@ -62,8 +62,8 @@ def _trains(norm: Norm) -> bool:
 def replace_norms(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     """Puts each layer at the named path, and wherever else the module now there is registered.
 
-    All or nothing. Hooks move to the new layer, fused paths that would bypass it are turned off,
-    and the record that `save_pretrained` writes is brought up to date.
+    All or nothing. Hooks move to the new layer, and the record that `save_pretrained` writes is
+    brought up to date.
     """
     refuse_if_distributed(model)
     swap(model, layers)
@@ -92,7 +92,7 @@ def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
                 parent._modules[key] = successors[child]
     for old, layer in successors.items():
         _carry_hooks(old, layer)
-    _turn_off_fused_paths(model)
+    _turn_off_nested_tensors(model)
 
 
 def _carry_hooks(old: nn.Module, layer: nn.Module) -> None:
@@ -103,15 +103,13 @@ def _carry_hooks(old: nn.Module, layer: nn.Module) -> None:
         importlib.import_module("accelerate.hooks").add_hook_to_module(layer, old._hf_hook)
 
 
-def _turn_off_fused_paths(model: nn.Module) -> None:
-    """In eval mode torch.nn's encoder would run LayerNorm with the DyT's weight and bias."""
+def _turn_off_nested_tensors(model: nn.Module) -> None:
+    """torch.nn's encoder would pack a padded batch into one, and DyT then runs once a sequence."""
     for module in model.modules():
-        is_encoder = isinstance(module, (nn.TransformerEncoder, nn.TransformerEncoderLayer))
-        if is_encoder and any(isinstance(inner, DyT) for inner in module.modules()):
-            if isinstance(module, nn.TransformerEncoderLayer):
-                module.activation_relu_or_gelu = 0
-            elif isinstance(module, nn.TransformerEncoder):
-                module.use_nested_tensor = False
+        if isinstance(module, nn.TransformerEncoder) and any(
+            isinstance(inner, DyT) for inner in module.modules()
+        ):
+            module.use_nested_tensor = False
 
 
 def refuse_if_distributed(model: nn.Module, verb: str = "convert") -> None:

@@ -27,7 +27,7 @@ _DEAD_STD = 1e-4  # a stream starts at 0.02 or more
 _OFF_STREAM = ("branch_output", "inner", "query_key")  # whose input may rightly start near 0
 _MESSAGES = {
     "bypassed": "did not run in eval mode. Either a fused path computes a norm in its place, or "
-    "example_inputs do not reach it; dyt.convert turns off the fused paths of torch.nn",
+    "example_inputs do not reach it",
     "not_finite": "has NaN or infinity in its input or its alpha",
     "saturated": "is saturated on most of its input, so little gradient gets back through it; "
     "start with a smaller alpha",

@@ -424,7 +424,10 @@ def test_weights_that_lie_in_one_buffer_fold_apart():
     torch.testing.assert_close(model(X), before)
 
 
-def test_a_layer_put_by_hand_into_a_fused_encoder_is_left_alone():
+def test_a_layer_put_by_hand_into_a_fused_encoder_is_folded():
     block = nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True, norm_first=True)
     block.norm1 = trained_dyt(eps=1e-5)
-    assert "fused path" in next(iter(dyt.plan_fold(block))).reason
+    with torch.no_grad():
+        before = block.eval()(X)
+        assert dyt.fold(block, {"src": X}).norm1.weight is None
+        torch.testing.assert_close(block(X), before)

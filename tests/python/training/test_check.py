@@ -28,10 +28,13 @@ def test_a_sound_setup_has_no_finding_and_is_left_as_it_was(name):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_a_hand_made_swap_that_torchs_fused_path_bypasses_is_found():
+def test_a_hand_made_swap_that_a_fused_path_bypasses_is_found():
     model = torch_encoder(depth=1)
-    model.layers[0].norm1, model.layers[0].norm2 = dyt.DyT(16, eps=1e-5), dyt.DyT(16, eps=1e-5)
+    block = model.layers[0]
+    block.norm1, block.norm2 = dyt.DyT(16, eps=1e-5), dyt.DyT(16, eps=1e-5)
     inputs = {"src": noise(2, 5, 16)}
+    assert found(model, inputs) == {}
+    block.forward = lambda src, **masks: torch.layer_norm(src, [16], block.norm1.weight)
     assert found(model, inputs) == {"bypassed": ("layers.0.norm1", "layers.0.norm2")}
     assert found(dyt.convert(torch_encoder()), inputs) == {}
 
