@@ -41,17 +41,18 @@ void bind_recipe(nb::module_ module) {
   module.attr("recipes") = all_names(dyt_recipe_name);
   module.attr("roles") = all_names(dyt_role_name);
   nb::class_<Stream>(module, "Stream")
-      .def(nb::init<std::int64_t, std::int64_t, bool, double>(), "width"_a, "depth"_a = 0,
-           "reads_tokens"_a = false, "embedding_rms"_a = 0.0);
+      .def(nb::init<std::int64_t, std::int64_t, bool, double, bool>(), "width"_a, "depth"_a = 0,
+           "reads_tokens"_a = false, "embedding_rms"_a = 0.0, "follows_norms"_a = false);
   module.def(
       "start",
       [](const std::string& recipe, const Stream& stream, const std::string& role, bool is_fixed,
-         double input_rms) {
-        const Site site{named<Role>("role", dyt_role_name, role), is_fixed, input_rms};
+         double input_rms, std::int64_t position) {
+        const Site site{named<Role>("role", dyt_role_name, role), is_fixed, input_rms, position};
         const Start start = starting_values(recipe_named(recipe), stream, site);
         return std::pair(start.alpha, start.weight);
       },
-      "recipe"_a, "stream"_a, "role"_a, "weight_is_fixed"_a = false, "input_rms"_a = 0.0);
+      "recipe"_a, "stream"_a, "role"_a, "weight_is_fixed"_a = false, "input_rms"_a = 0.0,
+      "position"_a = 0);
   module.def("stream_scale", [](const std::string& recipe, const Stream& stream) {
     return stream_scale(recipe_named(recipe), stream);
   });

@@ -4,8 +4,8 @@
  * know: 0 always means "unknown" or "no".
  *
  * The only error is DYT_ERROR_ARGUMENT. It reports a missing pointer, a struct_size that is too
- * small, an unknown recipe or role, a width below 1, a negative depth, and an rms that is negative
- * or not finite. */
+ * small, an unknown recipe or role, a width below 1, a negative depth or position, and an rms that
+ * is negative or not finite. */
 #ifndef DYT_RECIPE_H
 #define DYT_RECIPE_H
 
@@ -44,10 +44,12 @@ enum {
 /* One stack of residual blocks. A model that reads both text and images has two. */
 typedef struct dyt_stream {
   size_t struct_size;
-  int64_t width;        /* required */
-  int64_t depth;        /* the number of residual branches */
-  int64_t reads_tokens; /* 1 if it starts from a table of token embeddings */
-  double embedding_rms; /* of that table, before any scale */
+  int64_t width;         /* required */
+  int64_t depth;         /* the number of residual branches */
+  int64_t reads_tokens;  /* 1 if it starts from a table of token embeddings */
+  double embedding_rms;  /* of that table, before any scale */
+  int64_t follows_norms; /* 1 to have each layer hand on no more than its norm did. For a stack
+                            whose branches start so large that the usual start is chaotic. */
 } dyt_stream;
 
 /* One layer of a stream. */
@@ -56,6 +58,7 @@ typedef struct dyt_site {
   dyt_role role;
   int32_t weight_is_fixed; /* 1 if the layer has no weight, or a trained one that must stay */
   double input_rms;        /* on a batch, with the norms in place and the embeddings scaled */
+  int64_t position;        /* the residual branches before it, for an estimate of input_rms */
 } dyt_site;
 
 typedef struct dyt_start {

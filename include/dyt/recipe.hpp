@@ -38,6 +38,7 @@ struct Stream {
   std::int64_t depth = 0;
   bool reads_tokens = false;
   double embedding_rms = 0;
+  bool follows_norms = false;
 };
 
 // One layer of a stream.
@@ -45,6 +46,7 @@ struct Site {
   Role role = Role::unknown;
   bool weight_is_fixed = false;
   double input_rms = 0;
+  std::int64_t position = 0;
 };
 
 struct Start {
@@ -60,8 +62,8 @@ struct Choice {
 namespace detail {
 
 inline dyt_stream view(const Stream& stream) {
-  return {sizeof(dyt_stream), stream.width, stream.depth, stream.reads_tokens ? 1 : 0,
-          stream.embedding_rms};
+  return {sizeof(dyt_stream),          stream.width,         stream.depth,
+          stream.reads_tokens ? 1 : 0, stream.embedding_rms, stream.follows_norms ? 1 : 0};
 }
 
 }  // namespace detail
@@ -69,7 +71,7 @@ inline dyt_stream view(const Stream& stream) {
 [[nodiscard]] inline Start starting_values(Recipe recipe, const Stream& stream, const Site& site) {
   const dyt_stream c_stream = detail::view(stream);
   const dyt_site c_site{sizeof(dyt_site), static_cast<dyt_role>(site.role),
-                        site.weight_is_fixed ? 1 : 0, site.input_rms};
+                        site.weight_is_fixed ? 1 : 0, site.input_rms, site.position};
   dyt_start start{sizeof(dyt_start), 0, 0};
   check(dyt_recipe_start(static_cast<dyt_recipe>(recipe), &c_stream, &c_site, &start));
   return {start.alpha, start.weight};

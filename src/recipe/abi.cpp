@@ -1,5 +1,8 @@
+#include <algorithm>
 #include <cinttypes>
 #include <cmath>
+#include <cstddef>
+#include <cstring>
 #include <iterator>
 
 #include "common/error.hpp"
@@ -8,16 +11,18 @@
 namespace dyt::detail {
 namespace {
 
-// A struct from a newer header is longer; the fields that this release does not know are ignored.
-// One that gains a field must go on accepting its first size, and take the field as 0.
+// A struct from a newer header is longer, and the fields that this release does not know are
+// ignored. One from an older header is shorter, and the fields that it lacks are 0.
 template <class Struct>
-Struct& sized(const char* name, Struct* given) {
+Struct sized(const char* name, const Struct* given, std::size_t first_size = sizeof(Struct)) {
   if (given == nullptr) reject("%s is NULL", name);
-  if (given->struct_size < sizeof(Struct)) {
-    reject("%s->struct_size must be its sizeof, at least %zu, got %zu", name, sizeof(Struct),
+  if (given->struct_size < first_size) {
+    reject("%s->struct_size must be its sizeof, at least %zu, got %zu", name, first_size,
            given->struct_size);
   }
-  return *given;
+  Struct whole{};
+  std::memcpy(&whole, given, std::min(given->struct_size, sizeof whole));
+  return whole;
 }
 
 double checked_rms(const char* name, double rms) {
@@ -31,18 +36,19 @@ Recipe checked(dyt_recipe recipe) {
 }
 
 Stream checked(const dyt_stream* given) {
-  const dyt_stream& stream = sized("stream", given);
+  const dyt_stream stream = sized("stream", given, offsetof(dyt_stream, follows_norms));
   if (stream.width <= 0) reject("width must be positive, got %" PRId64, stream.width);
   if (stream.depth < 0) reject("depth must be >= 0, got %" PRId64, stream.depth);
   return {stream.width, stream.depth, stream.reads_tokens != 0,
-          checked_rms("embedding_rms", stream.embedding_rms)};
+          checked_rms("embedding_rms", stream.embedding_rms), stream.follows_norms != 0};
 }
 
 Site checked(const dyt_site* given) {
-  const dyt_site& site = sized("site", given);
+  const dyt_site site = sized("site", given, offsetof(dyt_site, position));
+  if (site.position < 0) reject("position must be >= 0, got %" PRId64, site.position);
   if (dyt_role_name(site.role) == nullptr) reject("role %" PRId32 " is unknown", site.role);
   return {static_cast<Role>(site.role), site.weight_is_fixed != 0,
-          checked_rms("input_rms", site.input_rms)};
+          checked_rms("input_rms", site.input_rms), site.position};
 }
 
 }  // namespace
@@ -53,12 +59,12 @@ using namespace dyt::detail;
 dyt_status dyt_recipe_start(dyt_recipe recipe, const dyt_stream* stream, const dyt_site* site,
                             dyt_start* start) {
   return guarded([&] {
-    dyt_start& out = sized("start", start);
+    sized("start", start);
     const dyt::Start values = recipe == DYT_RECIPE_AUTO
                                   ? automatic_start(checked(stream), checked(site))
                                   : named_start(checked(recipe), checked(stream), checked(site));
-    out.alpha = values.alpha;
-    out.weight = values.weight;
+    start->alpha = values.alpha;
+    start->weight = values.weight;
   });
 }
 

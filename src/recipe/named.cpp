@@ -10,6 +10,7 @@ namespace dyt::detail {
 namespace {
 
 constexpr double default_alpha = 0.5;
+constexpr std::int64_t narrowest_published = 1024;
 
 struct Alphas {
   double attention;
@@ -51,11 +52,6 @@ Alphas llm(double width) {
 Alphas llm_low_attention(double width) {
   const double shrink = std::sqrt(4096 / width);
   return {0.2 * shrink, 1.0 * shrink, 0.2 * shrink};
-}
-
-// A start whose slope at 0, alpha * weight, is 1.
-constexpr Start unit_slope(double alpha, const Site& site) {
-  return site.weight_is_fixed ? Start{1, 1} : Start{alpha, 1 / alpha};
 }
 
 }  // namespace

@@ -8,8 +8,11 @@ import torch
 from corpora import CLASSES, SIDE, WINDOW
 from torch import nn
 
-_HEADS = 4
 _BYTES = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+
+
+def _heads(width: int) -> int:
+    return max(4, width // 64)
 
 
 # Each library takes seconds to import, so a study imports only its own.
@@ -24,14 +27,18 @@ def _from_transformers(auto: str, kind: str, width: int, depth: int, **settings:
     import transformers
 
     config = transformers.AutoConfig.for_model(
-        kind, hidden_size=width, num_hidden_layers=depth, num_attention_heads=_HEADS, **settings
+        kind,
+        hidden_size=width,
+        num_hidden_layers=depth,
+        num_attention_heads=_heads(width),
+        **settings,
     )
     model: nn.Module = getattr(transformers, f"AutoModelFor{auto}").from_config(config)
     return model
 
 
 def vit(width: int, depth: int) -> nn.Module:
-    sizes = {"embed_dim": width, "depth": depth, "num_heads": _HEADS}
+    sizes = {"embed_dim": width, "depth": depth, "num_heads": _heads(width)}
     return _from_timm("VisionTransformer", img_size=SIDE, patch_size=7, **sizes)
 
 
@@ -72,7 +79,7 @@ def dit(width: int, depth: int) -> nn.Module:
     from diffusers import DiTTransformer2DModel
 
     model: nn.Module = DiTTransformer2DModel(
-        num_attention_heads=_HEADS, attention_head_dim=width // _HEADS, in_channels=1,
+        num_attention_heads=_heads(width), attention_head_dim=width // _heads(width), in_channels=1,
         num_layers=depth, sample_size=SIDE, patch_size=4, num_embeds_ada_norm=CLASSES,
     )  # fmt: skip
     return model

@@ -1,4 +1,4 @@
-"""Runs one study on one core, and keeps each finished run in results/ for tables.py.
+"""Runs one study on one core or a GPU, and keeps each finished run in results/ for tables.py.
 
     python studies/recipes/run.py vit --data /usr/share/datasets/fashion-mnist
 
@@ -40,7 +40,8 @@ def run_study(study: Study, data: Path, path: Path, seeds: list[int]) -> None:
             f"{path} holds runs with {header.get('setting')}, and these would have {common}; "
             "pass another folder as --results"
         )
-    header |= {"processor": processor_name(), "torch": torch.__version__, "dyt": dyt.__version__}
+    processor = processor_name() if setting.device == "cpu" else torch.cuda.get_device_name()
+    header |= {"processor": processor, "torch": torch.__version__, "dyt": dyt.__version__}
     runs = {records.key(run): run for run in earlier}
 
     wanted = list(itertools.product(study.runs(), seeds))
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="see docs/results.md")
     parser.add_argument("--results", type=Path, default=records.FOLDER, metavar="FOLDER")
     parser.add_argument("--seeds", type=_positive, nargs="+", default=SEEDS)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     sizes = ("width", "depth", "steps")
     for name in sizes:
         parser.add_argument(f"--{name}", type=_positive, help="in place of the study's own")
@@ -94,8 +96,10 @@ def main() -> None:
         parser.error("--width must be a multiple of 8")
 
     torch.set_num_threads(1)
+    if arguments.device == "cuda":
+        torch.set_float32_matmul_precision("high")
     study = STUDIES[arguments.study]
-    changes = {name: value for name in sizes if (value := getattr(arguments, name))}
+    changes = {name: value for name in (*sizes, "device") if (value := getattr(arguments, name))}
     study = dataclasses.replace(study, setting=dataclasses.replace(study.setting, **changes))
     path = arguments.results / f"{arguments.study}.jsonl"
     try:

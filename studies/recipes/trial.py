@@ -38,13 +38,15 @@ class Setting:
     rate: float
     width: int = 64
     depth: int = 4  # blocks
+    device: str = "cpu"
 
 
 class Trial:
     def __init__(self, setting: Setting, corpus: Corpus, arm: Arm, seed: int) -> None:
         self._setting, self._corpus, self._seed = setting, corpus, seed
         torch.manual_seed(seed)
-        self.model = setting.build(setting.width, setting.depth)
+        with torch.device(setting.device):
+            self.model = setting.build(setting.width, setting.depth)
         with warnings.catch_warnings():  # Some arms are meant to be bad ideas.
             warnings.simplefilter("ignore")
             arm(self.model, next(self._batches())[0])
@@ -106,7 +108,14 @@ class Trial:
         while True:
             order = torch.randperm(len(examples), generator=random)
             for first in range(0, len(order) - size + 1, size):
-                yield task.pose(task.augment(examples[order[first : first + size]], random), random)
+                yield self._pose(
+                    task.augment(examples[order[first : first + size]], random), random
+                )
+
+    def _pose(self, batch: Examples, random: Generator) -> tuple[dict[str, Any], Tensor]:
+        inputs, wanted = self._setting.task.pose(batch, random)
+        device = self._setting.device
+        return {name: x.to(device) for name, x in inputs.items()}, wanted.to(device)
 
     @torch.no_grad()
     def _score(self) -> float:
@@ -114,7 +123,7 @@ class Trial:
         test: Examples = self._corpus.test[: task.tested]
         total = 0.0
         for first in range(0, len(test), _TEST_BATCH):
-            inputs, wanted = task.pose(test[first : first + _TEST_BATCH], random)
+            inputs, wanted = self._pose(test[first : first + _TEST_BATCH], random)
             total += len(wanted) * task.score(self.model.eval()(**inputs), wanted).item()
         return total / len(test)
 

@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <limits>
 #include <random>
 #include <string>
@@ -16,21 +18,19 @@ using dyt::Role;
 constexpr Recipe every_recipe[] = {Recipe::automatic, Recipe::vision, Recipe::llm,
                                    Recipe::llm_low_attention};
 
-TEST(Recipe, LlmGivesThePublishedValuesAndAutoKeepsThem) {
+TEST(Recipe, LlmGivesThePublishedValues) {
   const struct {
     int width;
     double attention, others;
   } table[] = {
       {1024, 1, 1}, {2048, 1, 0.5}, {4096, 0.8, 0.2}, {5120, 0.6, 0.15}, {8192, 0.2, 0.05}};
-  for (const Recipe recipe : {Recipe::llm, Recipe::automatic}) {
-    for (const auto& row : table) {
-      EXPECT_EQ(init_alpha(Role::attention, row.width, recipe), row.attention);
-      EXPECT_EQ(init_alpha(Role::feed_forward, row.width, recipe), row.others);
-      EXPECT_EQ(init_alpha(Role::final, row.width, recipe), row.others);
-      const dyt::Stream stream{.width = row.width, .reads_tokens = true, .embedding_rms = 0.02};
-      EXPECT_EQ(dyt::stream_scale(recipe, stream), std::sqrt(row.width));
-      EXPECT_EQ(dyt::starting_values(recipe, stream, {.role = Role::final}).weight, 1);
-    }
+  for (const auto& row : table) {
+    EXPECT_EQ(init_alpha(Role::attention, row.width), row.attention);
+    EXPECT_EQ(init_alpha(Role::feed_forward, row.width), row.others);
+    EXPECT_EQ(init_alpha(Role::final, row.width), row.others);
+    const dyt::Stream stream{.width = row.width, .reads_tokens = true, .embedding_rms = 0.02};
+    EXPECT_EQ(dyt::stream_scale(Recipe::llm, stream), std::sqrt(row.width));
+    EXPECT_EQ(dyt::starting_values(Recipe::llm, stream, {.role = Role::final}).weight, 1);
   }
 }
 
@@ -73,7 +73,7 @@ TEST(Recipe, APostNormHasSlopeOneInEveryRecipe) {
     for (const bool is_fixed : {false, true}) {
       for (const int width : {64, 8192}) {
         const dyt::Start start = dyt::starting_values(
-            recipe, {.width = width, .reads_tokens = true}, {Role::post_norm, is_fixed});
+            recipe, {.width = width, .reads_tokens = true}, {Role::post_norm, is_fixed, 1});
         EXPECT_DOUBLE_EQ(start.alpha * start.weight, 1);
         EXPECT_TRUE(!is_fixed || start.weight == 1);
       }
@@ -93,16 +93,42 @@ TEST(Recipe, AutoGivesANarrowLanguageModelHeadroomAndSaysSo) {
   EXPECT_EQ(dyt::choose_recipe({.width = 128}).recipe, Recipe::vision);
 }
 
-TEST(Recipe, AutoKeepsTheVisionValuesAtThePublishedWidths) {
-  for (const int width : {512, 768, 1024, 1152}) {
+TEST(Recipe, AutoHasNoStepAtAnyWidth) {
+  for (const bool reads_tokens : {false, true}) {
     for (dyt_role role = 0; dyt_role_name(role) != nullptr; ++role) {
-      const dyt::Stream stream{.width = width, .depth = 24};
-      const dyt::Site site{.role = static_cast<Role>(role), .input_rms = 3};
-      const dyt::Start ours = dyt::starting_values(Recipe::automatic, stream, site);
-      EXPECT_EQ(ours.alpha, 0.5);
-      EXPECT_EQ(ours.weight, dyt::starting_values(Recipe::vision, stream, site).weight);
+      for (const double rms : {0.0, 3.0}) {
+        const dyt::Site site{static_cast<Role>(role), false, rms, 12};
+        for (std::int64_t width = 32; width < 16384; width += 8) {
+          const dyt::Stream stream{width, 24, reads_tokens}, next{width + 1, 24, reads_tokens};
+          const dyt::Start here = dyt::starting_values(Recipe::automatic, stream, site);
+          const dyt::Start below =
+              dyt::starting_values(Recipe::automatic, {width - 1, 24, reads_tokens}, site);
+          ASSERT_NEAR(here.alpha / below.alpha, 1, 0.02) << width;
+          ASSERT_NEAR(here.weight / below.weight, 1, 0.02) << width;
+          ASSERT_EQ(dyt::stream_scale(Recipe::automatic, stream),
+                    dyt::stream_scale(Recipe::automatic, next));
+        }
+      }
     }
   }
+}
+
+TEST(Recipe, AutoCanHandOnJustWhatTheNormDid) {
+  const dyt::Stream stream{.width = 64, .depth = 24, .follows_norms = true};
+  const dyt::Start start =
+      dyt::starting_values(Recipe::automatic, stream, {.role = Role::attention, .input_rms = 5});
+  EXPECT_DOUBLE_EQ(start.alpha * start.weight * 5, 1);
+}
+
+TEST(Recipe, AutoExpectsAnUnmeasuredStreamToGrowWithEachBranch) {
+  const dyt::Stream t5{.width = 512, .depth = 60, .reads_tokens = true, .embedding_rms = 1};
+  const auto slope_at = [&](std::int64_t position) {
+    const dyt::Site site{.role = Role::attention, .position = position};
+    const dyt::Start start = dyt::starting_values(Recipe::automatic, t5, site);
+    return start.alpha * start.weight;
+  };
+  EXPECT_DOUBLE_EQ(slope_at(0), 1);
+  EXPECT_DOUBLE_EQ(slope_at(20), 0.25);
 }
 
 TEST(Recipe, AutoMakesRoomForADeeperStreamAndKeepsTheSlope) {
@@ -117,15 +143,16 @@ TEST(Recipe, AutoMakesRoomForADeeperStreamAndKeepsTheSlope) {
 
 TEST(Recipe, AutoNeverStartsALayerSaturatedOrAPostNormStackFading) {
   std::mt19937 random(0);
-  std::uniform_real_distribution<double> exponent(-30, 4);
+  std::uniform_real_distribution<double> exponent(-30, 8);
   for (int trial = 0; trial < 2000; ++trial) {
-    const dyt::Stream stream{1 + static_cast<std::int64_t>(random() % 511),
+    const dyt::Stream stream{1 + static_cast<std::int64_t>(random() % 8192),
                              static_cast<std::int64_t>(random() % 200), random() % 2 == 0};
     const dyt::Site site{static_cast<Role>(random() % 12), false, std::exp2(exponent(random))};
     const dyt::Start start = dyt::starting_values(Recipe::automatic, stream, site);
     ASSERT_TRUE(start.alpha > 0 && start.weight >= 1 && start.weight < 1000);
     if (site.role == Role::post_norm) {
-      const double gain = std::pow(start.alpha * start.weight, stream.depth);
+      const double gain =
+          std::pow(start.alpha * start.weight * std::max(site.input_rms, 0.25), stream.depth);
       ASSERT_TRUE(gain > 0.999 && gain < 3.001) << gain;
     } else {
       ASSERT_LE(start.alpha * site.input_rms, 0.5001);
@@ -142,22 +169,30 @@ TEST(Recipe, AutoDoesNotScaleEmbeddingsThatAreLargeAlready) {
 
 TEST(RecipeAbi, AcceptsTheLongerStructsOfANewerHeader) {
   struct {
-    dyt_stream known{sizeof(dyt_stream) + sizeof(double), 4096, 0, 1, 0};
+    dyt_stream known{sizeof(dyt_stream) + sizeof(double), 4096, 0, 1, 0, 0};
     double added = 7;
   } stream;
   struct {
     dyt_start known{sizeof(dyt_start) + sizeof(double), 0, 0};
     double added = 7;
   } start;
-  const dyt_site site{sizeof site, DYT_ROLE_ATTENTION, 0, 0};
+  const dyt_site site{sizeof site, DYT_ROLE_ATTENTION, 0, 0, 0};
   ASSERT_EQ(dyt_recipe_start(DYT_RECIPE_LLM, &stream.known, &site, &start.known), DYT_OK);
   EXPECT_EQ(start.known.alpha, 0.8);
   EXPECT_EQ(start.added, 7);
 }
 
+TEST(RecipeAbi, IgnoresWhatLiesPastTheShorterStructsOfAnOlderHeader) {
+  const dyt_stream stream{offsetof(dyt_stream, follows_norms), 64, 0, 0, 0, 1};
+  const dyt_site site{offsetof(dyt_site, position), DYT_ROLE_ATTENTION, 0, 1, -1};
+  dyt_start start{sizeof start, 0, 0};
+  ASSERT_EQ(dyt_recipe_start(DYT_RECIPE_AUTO, &stream, &site, &start), DYT_OK);
+  EXPECT_EQ(start.weight, 8);
+}
+
 TEST(RecipeAbi, NamesABadArgumentAndWritesNothing) {
-  const dyt_stream stream{sizeof stream, 64, 0, 0, 0};
-  const dyt_site site{sizeof site, DYT_ROLE_FINAL, 0, 0};
+  const dyt_stream stream{sizeof stream, 64, 0, 0, 0, 0};
+  const dyt_site site{sizeof site, DYT_ROLE_FINAL, 0, 0, 0};
   const auto refusal = [](dyt_recipe recipe, const dyt_stream& stream, const dyt_site& site) {
     dyt_start start{sizeof start, -1, -1};
     EXPECT_EQ(dyt_recipe_start(recipe, &stream, &site, &start), DYT_ERROR_ARGUMENT);
@@ -167,11 +202,12 @@ TEST(RecipeAbi, NamesABadArgumentAndWritesNothing) {
   };
   const double nan = std::numeric_limits<double>::quiet_NaN();
   EXPECT_EQ(refusal(9, stream, site), "recipe");
-  EXPECT_EQ(refusal(0, {0, 64, 0, 0, 0}, site), "stream->struct_size");
-  EXPECT_EQ(refusal(0, {sizeof stream, 0, 0, 0, 0}, site), "width");
-  EXPECT_EQ(refusal(0, {sizeof stream, 64, -1, 0, 0}, site), "depth");
-  EXPECT_EQ(refusal(0, {sizeof stream, 64, 0, 0, nan}, site), "embedding_rms");
-  EXPECT_EQ(refusal(0, stream, {sizeof site, -1, 0, 0}), "role");
+  EXPECT_EQ(refusal(0, {0, 64, 0, 0, 0, 0}, site), "stream->struct_size");
+  EXPECT_EQ(refusal(0, {sizeof stream, 0, 0, 0, 0, 0}, site), "width");
+  EXPECT_EQ(refusal(0, {sizeof stream, 64, -1, 0, 0, 0}, site), "depth");
+  EXPECT_EQ(refusal(0, {sizeof stream, 64, 0, 0, nan, 0}, site), "embedding_rms");
+  EXPECT_EQ(refusal(0, stream, {sizeof site, -1, 0, 0, 0}), "role");
+  EXPECT_EQ(refusal(0, stream, {sizeof site, 0, 0, 0, -1}), "position");
   EXPECT_EQ(dyt_recipe_start(0, &stream, &site, nullptr), DYT_ERROR_ARGUMENT);
   EXPECT_EQ(dyt_recipe_stream_scale(0, &stream, nullptr), DYT_ERROR_ARGUMENT);
   EXPECT_EQ(dyt_recipe_choose(nullptr, nullptr, nullptr), DYT_ERROR_ARGUMENT);

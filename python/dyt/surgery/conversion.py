@@ -1,27 +1,35 @@
-"""Carries out a plan."""
+"""dyt.convert: carries out a plan, and checks the start that it gives."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dyt.layer import DyT
+from dyt.surgery.checking import Trial, require, trials_for
 from dyt.surgery.choices import Alpha, Selection
+from dyt.surgery.installing import install
+from dyt.surgery.measuring import activity_of, sample_inputs
 from dyt.surgery.planning import plan
-from dyt.surgery.plans import Plan, Row
+from dyt.surgery.plans import Plan
 from dyt.surgery.record import update_records
-from dyt.surgery.replacement import make_dyt, refuse_if_distributed, swap
-from dyt.surgery.scaled_tables import add_scales
+from dyt.surgery.replacement import refuse_if_distributed
+from dyt.surgery.snapshot import all_or_nothing
 from dyt.surgery.survey import check_arguments
+from dyt.surgery.trained_signs import sign_of_training
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _log = logging.getLogger("dyt")
+_LEAST_SIGNAL = 1e-3  # as a share of what reaches the same layer behind the norms
+_MOST_AMPLIFICATION = 100  # as a multiple of the norms'
+_ADVICE = "Leave some norms with exclude=, or choose the starting values with alpha="
 
 
 def convert(
@@ -33,71 +41,105 @@ def convert(
     exclude: Selection = None,
     alpha: Alpha = None,
     squash: str = "tanh",
+    allow_trained: bool = False,
 ) -> Model:
-    """Replaces the norms of a model that is to be trained from scratch, in place, and returns it.
+    """Replaces the LayerNorms and RMSNorms of a new model with DyT, for training from scratch.
 
     For a trained model use `dyt.calibrate`, which preserves its output. Convert before building
     the optimizer, DDP or FSDP. After an error the model is as it was, and a second call leaves
-    converted layers alone. `dyt.plan` shows beforehand what will happen; the recipe that "auto"
-    chose is also logged, at level INFO, to the logger "dyt".
+    converted layers alone. `dyt.plan` shows beforehand what will happen, and a summary is logged
+    at level INFO to the logger "dyt".
 
     Args:
+        model: Any module. It is changed in place.
         example_inputs: Keyword arguments for one forward pass, which shows each norm's role.
             Most models of transformers and timm, and torch.nn's transformers, need none. Pass
             real, preprocessed data: "auto" measures the activations on it.
-        recipe: "auto", "vision", "llm" or "llm-low-attention".
+        recipe: The rule for the starting values: "auto", "vision", "llm" or "llm-low-attention".
         include: Norms to convert that are left alone by default: a role ("query_key"), a kind
-            ("batchnorm"), a glob for names, a list of those, or a function of a norm.
+            ("batchnorm"), a glob for the name of a norm or of a module around it, a list of
+            those, or a function of a norm. The function gets an object with `name`, `kind`,
+            `role`, `normalized_shape`, `channels_first` and `module`.
         exclude: Norms to leave alone, in the same forms. It wins over `include`.
         alpha: Starting values in place of the recipe's: a number, a dict by role, or a function
             of a norm that gives a number or None. Where it applies, the weight starts at 1.
         squash: As for `dyt.DyT`.
+        allow_trained: Convert a model that looks trained, and lose what it has learned. Its
+            norms' weights and biases are kept.
+
+    Returns:
+        The model.
 
     Raises:
-        ValueError: There is nothing to convert, or `example_inputs` is needed.
+        ValueError: There is nothing to convert; the model is trained, or wrapped by DDP or FSDP;
+            `example_inputs` is needed; or "auto" finds no live, well-conditioned start.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> import torch, dyt
+        >>> block = torch.nn.TransformerEncoderLayer(64, 4, batch_first=True)
+        >>> isinstance(dyt.convert(block).norm1, dyt.DyT)
+        True
     """
     check_arguments(model, example_inputs)
     refuse_if_distributed(model)
     planned = plan(
         model, example_inputs, recipe, include=include, exclude=exclude, alpha=alpha, squash=squash
     )
-    taken = [row for row in planned if row.reason is None]
-    if not taken:
+    if not planned.taken:
         if any(isinstance(module, DyT) for module in model.modules()):
             return model
         raise ValueError(_nothing_to_convert(model, planned))
-    layers = {row.name: _build(row, squash) for row in taken}
-    _keep_ties(taken, layers)
+    if not allow_trained and (sign := sign_of_training(model, [r.norm for r in planned.taken])):
+        raise ValueError(
+            f"the model looks trained ({sign}), and convert would ruin it. Use dyt.calibrate, "
+            "which preserves its output, or pass allow_trained=True to train it afresh"
+        )
+    if planned.amplification > _MOST_AMPLIFICATION:
+        raise ValueError(
+            f"the converted model would amplify noise {planned.amplification:.0f} times as much as "
+            f"its norms do, and its gradients would explode, so nothing was changed. {_ADVICE}"
+        )
     for warning in planned.warnings:  # before any change, since a warning may be set to raise
         warnings.warn(warning, stacklevel=2)
 
-    swap(model, layers)
-    add_scales(model, planned.embedding_scales)
+    names = planned.on_stream
+    trials = [
+        trial
+        for function, inputs in planned.passes
+        for trial in trials_for(model, _reading_spreads(model, names, function), inputs)
+    ]
+    with all_or_nothing(model):
+        install(model, planned, squash)
+        require(trials, functools.partial(_fault, names), "converting")
     update_records(model)
-    summary = f"{len(taken)} of {len(planned)} norms became DyT, by the recipe {planned.recipe}."
-    _log.info("%s", " ".join([summary, *planned.notes]))
+    summary = f"{len(planned.taken)} of {len(planned)} norms became DyT"
+    _log.info("%s, by the recipe %s. %s", summary, planned.recipe, " ".join(planned.notes))
     return model
 
 
-def _build(row: Row, squash: str) -> DyT:
-    assert row.alpha is not None
-    layer = make_dyt(row.norm, alpha=row.alpha, squash=squash)
-    if row.gain != 1:
-        layer.start_at(row.alpha, row.gain)
-    elif row.weight is not None and layer.weight is not None:
-        layer.init_weight = row.weight
-        with torch.no_grad():
-            layer.weight.fill_(row.weight)
-    return layer
+def _reading_spreads(
+    model: nn.Module, names: list[str], function: Callable[..., object]
+) -> Callable[..., Tensor]:
+    """Takes the arguments of `function`, and returns the std of each layer's input, or NaN."""
+
+    @functools.wraps(function.forward if isinstance(function, nn.Module) else function, updated=())
+    def spreads(**inputs: Any) -> Tensor:
+        samples = sample_inputs(model, names, functools.partial(function, **inputs))
+        found = (activity_of(samples.get(name, torch.zeros(1, device="cpu"))) for name in names)
+        return torch.tensor([torch.nan if a.non_finite else a.std for a in found], device="cpu")
+
+    return spreads
 
 
-def _keep_ties(rows: list[Row], layers: dict[str, DyT]) -> None:
-    """Distinct norms that shared a parameter become DyTs that share it."""
-    successors: dict[int, nn.Parameter] = {}
-    for row in rows:
-        for name, source in row.norm.parameter_names.items():
-            old, layer = row.norm.module.get_parameter(source), layers[row.name]
-            setattr(layer, name, successors.setdefault(id(old), layer.get_parameter(name)))
+def _fault(names: list[str], trial: Trial) -> str | None:
+    for name, before, after in zip(names, trial.expected[0], trial.outputs()[0], strict=True):
+        if before > 0 and not after > _LEAST_SIGNAL * before:
+            return (
+                f"the input of {name} has the std {after:.1e}, against {before:.1e} with the "
+                f"norms. {_ADVICE}"
+            )
+    return None
 
 
 def _nothing_to_convert(model: nn.Module, planned: Plan) -> str:

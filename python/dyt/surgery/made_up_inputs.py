@@ -68,7 +68,7 @@ def for_model(model: nn.Module) -> Iterator[Iterator[Attempt]]:
     if isinstance(model, _TORCH_TRANSFORMERS):
         width = next(m.embed_dim for m in model.modules() if isinstance(m, nn.MultiheadAttention))
         names = [name for name in names if name in ("src", "tgt", "memory")]
-        yield iter([(model, {name: _signal(model, (2, 2, width)) for name in names})])
+        yield iter([(model, {name: _signal(model, (_SIDE, _SIDE, width)) for name in names})])
     elif not comes_from(model, "transformers", "PreTrainedModel"):
         yield ((model, {names[0]: _signal(model, shape)}) for shape in _timm_shapes(model))
     else:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import operator
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,23 +15,41 @@ from torch import nn
 from dyt._core import recipe as core
 from dyt.layer import DyT
 from dyt.ops.checks import check_squash
-from dyt.surgery.cautions import cautions, language_cautions, name_some
+from dyt.surgery.cautions import language_cautions, name_some, post_norm_cautions
 from dyt.surgery.choices import Alpha, Selection, check_alpha, chosen_alpha, select
+from dyt.surgery.installing import install
 from dyt.surgery.made_up_inputs import argument_names, is_library_model
-from dyt.surgery.measuring import input_sizes
+from dyt.surgery.measuring import Pass, amplification, input_sizes, varies
 from dyt.surgery.plans import Plan, Row
-from dyt.surgery.survey import Norm, Survey, survey
+from dyt.surgery.scaled_tables import add_scales
+from dyt.surgery.snapshot import leaving_no_mark
+from dyt.surgery.survey import NOT_RUN, Norm, Survey, survey
 
 _BRANCH_OPENERS = ("attention", "mixer", "feed_forward", "post_norm")
 _SAMPLED_ROWS = 1024  # of an embedding table, for its rms
 _FEW_NORMS = 2  # too few for a post-norm stack to lose its signal
+_CALM = 10  # the amplification of noise, as a multiple of the norms', past which a start is redone
 
 
 def init_alpha(role: str, width: int, recipe: str = "llm") -> float:
-    """The starting alpha of a layer in a model of this width. "auto" assumes a language model.
+    """Returns the starting alpha that a recipe gives one layer.
 
     Args:
-        role: "attention", "feed_forward", "final", or another role that `plan` prints.
+        role: "attention", "feed_forward", "final", or another role that `dyt.plan` prints.
+        width: The model's hidden size.
+        recipe: As for `dyt.convert`. Here "auto" assumes the first block of a language model.
+
+    Returns:
+        The alpha.
+
+    Raises:
+        ValueError: The role or the recipe is unknown, or the width is not positive.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> import dyt
+        >>> dyt.init_alpha("attention", 4096)
+        0.8
     """
     _check_recipe(recipe)
     if not isinstance(role, str):
@@ -51,62 +71,161 @@ def plan(
     alpha: Alpha = None,
     squash: str = "tanh",
 ) -> Plan:
-    """What `convert` would do with the same arguments. Changes nothing, and prints as a table."""
+    """Shows what `dyt.convert` would do with the same arguments, and changes nothing.
+
+    Args:
+        model: Any module.
+        example_inputs: As for `dyt.convert`.
+        recipe: As for `dyt.convert`.
+        include: As for `dyt.convert`.
+        exclude: As for `dyt.convert`.
+        alpha: As for `dyt.convert`.
+        squash: As for `dyt.DyT`.
+
+    Returns:
+        A plan, which prints as a table. It iterates over rows with `name`, `kind`, `role`,
+            `alpha`, `weight`, `gain`, and the `reason` if the norm is left alone. It also has
+            `recipe`, `embedding_scales`, `notes` and `warnings`.
+
+    Raises:
+        ValueError: An argument is wrong, or `example_inputs` is needed.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> import torch, dyt
+        >>> block = torch.nn.TransformerEncoderLayer(64, 4, norm_first=True)
+        >>> [(row.name, row.role) for row in dyt.plan(block)]
+        [('norm1', 'attention'), ('norm2', 'feed_forward')]
+    """
     _check_recipe(recipe)
     check_alpha(alpha)
     check_squash(squash)
     found = survey(model, example_inputs)
-    reasons = _reasons(model, found.norms, include, exclude)
-    taken = [norm for norm in found.norms if reasons[norm] is None]
-    warnings = []
+    planner = _Planner(model, found, _reasons(model, found.norms, include, exclude), recipe, alpha)
     if example_inputs is None:
-        warnings += _without_example(model, found, taken, recipe, alpha)
+        planner.warnings += _without_example(model, found, planner.taken, recipe, alpha)
+    if recipe == "auto" and planner.taken and _can_be_measured(model):
+        is_data = example_inputs is None or varies(example_inputs)
+        planner.measure((found if is_data else survey(model, None)).tracer.passes)
+    planned = planner.plan()
+    if planned.passes:
+        planned = _with_amplification(model, planned, squash)
+    if planned.amplification > _CALM:
+        planned = _with_amplification(model, planner.plan(follows_norms=True), squash)
+    return planned
 
-    tables = _embedding_tables(found)
-    streams = _streams(model, found, taken, tables)
-    language = streams.get(True)
-    scales: dict[str, float] = {}
-    if language is not None and not any(isinstance(module, DyT) for module in model.modules()):
-        scale = core.stream_scale(recipe, language)
-        scales = {n: scale for n, m in model.named_modules() if m in tables and scale != 1}
 
-    stream_of = {norm: streams[norm.module in found.tracer.fed_by_tokens] for norm in taken}
-    own_rule = [stream for stream in streams.values() if _has_own_rule(recipe, stream)]
-    # Behind a new scale the size is known beforehand, and is not what the model shows now.
-    to_measure = [
-        norm.module
-        for norm, stream in stream_of.items()
-        if stream in own_rule and not (scales and stream is language)
-    ]
-    sizes = input_sizes(model, example_inputs, to_measure) if example_inputs and to_measure else {}
-    rows = [
-        _row(norm, recipe, stream, alpha, sizes.get(norm.module, 0.0), stream in own_rule)
-        if (stream := stream_of.get(norm))
-        else Row(norm.name, norm.kind, norm.role, None, None, reasons[norm], norm)
-        for norm in found.norms
-    ]
+class _Planner:
+    def __init__(
+        self,
+        model: nn.Module,
+        found: Survey,
+        reasons: dict[Norm, str | None],
+        recipe: str,
+        alpha: Alpha,
+    ) -> None:
+        self._model, self._found, self._reasons, self._recipe = model, found, reasons, recipe
+        self.taken = [norm for norm in found.norms if reasons[norm] is None]
+        self._chosen = {norm: chosen_alpha(alpha, norm) for norm in self.taken}
+        self._tables = _embedding_tables(found)
+        self._table_rms = _rms(model, self._tables[0]) if self._tables else 0.0
+        self._sizes: dict[str, float] = {}
+        self._passes: list[Pass] = []
+        self._scales: dict[str, float | None] = {}
+        self.warnings: list[str] = []
+        if any(map(self._reads_tokens, self.taken)):
+            scale = core.stream_scale(recipe, self._stream(reads_tokens=True))
+            # Under "auto" even a scale of 1 is added, so that no value decides the model's keys.
+            if recipe != "vision" and not any(isinstance(m, DyT) for m in model.modules()):
+                names = {module: name for name, module in model.named_modules()}
+                start = None if recipe == "auto" and not self._table_rms else scale
+                self._scales = {names[table]: start for table in self._tables}
+            self.warnings += language_cautions(
+                has_global_alpha=isinstance(alpha, (int, float))
+                or (recipe, alpha) == ("vision", None),
+                embedding_rms=scale * self._table_rms if self._scales and recipe != "auto" else 0,
+            )
 
-    if language is not None:
-        warnings += language_cautions(
-            has_global_alpha=isinstance(alpha, (int, float)) or (recipe, alpha) == ("vision", None),
-            embedding_rms=max(scales.values()) * _rms(model, tables[0]) if scales else 0.0,
+    def measure(self, passes: list[Pass]) -> None:
+        self._passes = passes
+        with leaving_no_mark(self._model):
+            add_scales(self._model, self._scales)
+            self._sizes = input_sizes(self._model, [norm.name for norm in self.taken], passes)
+
+    def plan(self, *, follows_norms: bool = False) -> Plan:
+        kinds = sorted(set(map(self._reads_tokens, self.taken)), reverse=True)
+        streams = {kind: self._stream(kind, follows_norms) for kind in kinds}
+        rows = [
+            Row(norm.name, norm.kind, norm.role, None, None, reason, norm)
+            if (reason := self._reasons[norm])
+            else self._row(norm, streams[self._reads_tokens(norm)])
+            for norm in self._found.norms
+        ]
+        chosen = [row for row in rows if self._chosen.get(row.norm) is not None]
+        choices = [core.choose(stream) for stream in streams.values() if self._recipe == "auto"]
+        notes = [f"auto chose {name}: {reason}." for name, reason in choices]
+        return Plan(
+            " and ".join(name for name, _ in choices) or self._recipe,
+            tuple(rows),
+            self._scales,
+            (*notes, *self._notes(True in streams, follows_norms)),
+            (*self.warnings, *post_norm_cautions(chosen)),
+            passes=() if chosen else tuple(self._passes),
         )
-    warnings += cautions(model, rows)
 
-    choices = [core.choose(stream) for stream in streams.values()] if recipe == "auto" else []
-    notes = [f"auto chose {name}: {reason}." for name, reason in choices]
-    if sizes:
-        notes.append("The starting values follow the activations on example_inputs.")
-    if language is not None and recipe != "vision" and not tables:
-        groups = found.tracer.embedding_groups
-        if any(node.is_rescaled for group in groups for node in group):
-            notes.append("The model scales its own embeddings, so they get no second scale.")
-        else:
-            notes.append("No nn.Embedding returns the embeddings as they are, so none is scaled.")
-    if count := found.tracer.inline_norms:
-        notes.append(f"{count} normalisations are in no norm module, and stay.")
-    chosen = " and ".join(name for name, _ in choices) or recipe
-    return Plan(chosen, tuple(rows), scales, tuple(notes), tuple(warnings))
+    def _notes(self, has_tokens: bool, follows_norms: bool) -> Iterator[str]:
+        tracer = self._found.tracer
+        if self._sizes:
+            yield "The starting values follow the activations of a forward pass."
+        if follows_norms:
+            yield "The usual start was chaotic here, so each layer hands on what its norm did."
+        if has_tokens and self._recipe != "vision" and not self._tables:
+            if any(node.is_rescaled for group in tracer.embedding_groups for node in group):
+                yield "The model scales its own embeddings, so they get no second scale."
+            else:
+                yield "No nn.Embedding returns the embeddings as they are, so none is scaled."
+        if tracer.inline_norms:
+            yield f"{tracer.inline_norms} normalisations are in no norm module, and stay."
+
+    def _reads_tokens(self, norm: Norm) -> bool:
+        return norm.module in self._found.tracer.fed_by_tokens
+
+    def _stream(self, reads_tokens: bool, follows_norms: bool = False) -> core.Stream:
+        """A model has one of each kind at most: CLIP's and Whisper's towers start differently."""
+        norms = [norm for norm in self._found.norms if self._reads_tokens(norm) == reads_tokens]
+        openers = [norm for norm in norms if norm.role in _BRANCH_OPENERS]
+        widths = Counter(n.normalized_shape[-1] for n in openers or norms if n.normalized_shape)
+        rms = self._table_rms if reads_tokens else 0.0
+        width = widths.most_common(1)[0][0]
+        return core.Stream(width, len(openers), reads_tokens, rms, follows_norms)
+
+    def _row(self, norm: Norm, stream: core.Stream) -> Row:
+        weight = norm.weight
+        is_free = weight is not None and (weight.is_meta or bool(torch.all(weight == 1)))
+        takes_gain = weight is None and self._recipe == "auto"
+        alpha, size = self._chosen[norm], 1.0
+        if alpha is None:
+            rms = self._sizes.get(norm.name, 0.0)
+            position = self._found.tracer.positions.get(norm.module, 0)
+            is_fixed = not (is_free or takes_gain)
+            alpha, size = core.start(self._recipe, stream, norm.role, is_fixed, rms, position)
+        gain = size if takes_gain else 1.0
+        return Row(
+            norm.name, norm.kind, norm.role, alpha, size if is_free else None, None, norm, gain
+        )
+
+
+def _can_be_measured(model: nn.Module) -> bool:
+    """Measuring swaps layers for a moment, which a sharded model would not survive."""
+    return not any(p.is_meta or hasattr(p, "device_mesh") for p in model.parameters())
+
+
+def _with_amplification(model: nn.Module, planned: Plan, squash: str) -> Plan:
+    measure = functools.partial(amplification, model, planned.on_stream, list(planned.passes))
+    with leaving_no_mark(model):
+        install(model, planned, squash)
+        factor = measure()
+    return dataclasses.replace(planned, amplification=factor / (measure() if factor > _CALM else 1))
 
 
 def _check_recipe(recipe: object) -> None:
@@ -119,7 +238,9 @@ def _reasons(
 ) -> dict[Norm, str | None]:
     included = select("include", include, norms, model)
     excluded = select("exclude", exclude, norms, model)
-    reasons = {n: None if n in included and n.convertible else n.skip_reason for n in norms}
+    # A norm that did not run starts with slope 1, which suits any role.
+    taken = {n for n in norms if n.skip_reason == NOT_RUN or (n in included and n.convertible)}
+    reasons = {n: None if n in taken else n.skip_reason for n in norms}
     wanted = included - excluded
     if refused := [n for n in norms if n in wanted and not n.convertible]:
         raise ValueError(
@@ -150,7 +271,7 @@ def _without_example(
     advice = "pass example_inputs, a dict of keyword arguments for its forward"
     if needs_embeddings or recipe.startswith("llm") or isinstance(alpha, Mapping):
         raise ValueError(f"{problem}; {advice}")
-    if len(names) <= _FEW_NORMS:
+    if recipe == "auto" or len(names) <= _FEW_NORMS:
         return []
     return [f"{problem}, so post-norms and query/key norms are treated like the rest; {advice}"]
 
@@ -187,40 +308,3 @@ def _rms(model: nn.Module, table: nn.Module) -> float:
         return 0.0
     sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].float()
     return float(sample.square().mean().sqrt().nan_to_num(0, 0))
-
-
-def _streams(
-    model: nn.Module, found: Survey, taken: list[Norm], tables: list[nn.Module]
-) -> dict[bool, core.Stream]:
-    """Keyed by whether it reads tokens: the towers of CLIP or Whisper need different recipes."""
-    streams = {}
-    for reads_tokens in (True, False):
-        if any((norm.module in found.tracer.fed_by_tokens) == reads_tokens for norm in taken):
-            norms = [
-                n for n in found.norms if (n.module in found.tracer.fed_by_tokens) == reads_tokens
-            ]
-            openers = [norm for norm in norms if norm.role in _BRANCH_OPENERS]
-            sized = (n.normalized_shape[-1] for n in openers or norms if n.normalized_shape)
-            width = Counter(sized).most_common(1)[0][0]
-            rms = _rms(model, tables[0]) if reads_tokens and tables else 0.0
-            streams[reads_tokens] = core.Stream(width, len(openers), reads_tokens, rms)
-    return streams
-
-
-def _has_own_rule(recipe: str, stream: core.Stream) -> bool:
-    """Whether this is "auto" below the published widths: no other rule sizes a final weight."""
-    return core.start(recipe, stream, "final")[1] != 1
-
-
-def _row(
-    norm: Norm, recipe: str, stream: core.Stream, alpha: Alpha, input_rms: float, has_own_rule: bool
-) -> Row:
-    weight = norm.weight
-    is_free = weight is not None and (weight.is_meta or bool(torch.all(weight == 1)))
-    takes_gain = weight is None and has_own_rule
-    if (own := chosen_alpha(alpha, norm)) is not None:
-        start, size = own, 1.0
-    else:
-        start, size = core.start(recipe, stream, norm.role, not (is_free or takes_gain), input_rms)
-    gain = size if takes_gain else 1.0
-    return Row(norm.name, norm.kind, norm.role, start, size if is_free else None, None, norm, gain)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dyt.surgery.measuring import Pass
+from dyt.surgery.roles import OFF_STREAM
 from dyt.surgery.survey import Norm
 
 
@@ -28,9 +30,20 @@ class Plan:
 
     recipe: str  # for "auto", what it chose
     rows: tuple[Row, ...]
-    embedding_scales: dict[str, float]  # the starting scalar, by the name of the table
+    embedding_scales: dict[str, float | None]  # by table; None leaves it to the first pass
     notes: tuple[str, ...]
-    warnings: tuple[str, ...]  # `convert` issues these
+    warnings: tuple[str, ...]  # of values that the user chose; `convert` issues these
+    passes: tuple[Pass, ...] = ()  # on which the start of "auto" is checked
+    amplification: float = 1.0  # of noise by that start, as a multiple of the norms'
+
+    @property
+    def taken(self) -> list[Row]:
+        return [row for row in self.rows if row.reason is None]
+
+    @property
+    def on_stream(self) -> list[str]:
+        """The names of the new layers that read the residual stream."""
+        return [row.name for row in self.taken if row.role not in OFF_STREAM]
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -42,10 +55,10 @@ class Plan:
         table = [("name", "kind", "role", "alpha_0", "weight_0"), *map(_cells, self.rows)]
         widths = [max(len(row[i]) for row in table if len(row) > i + 1) for i in range(4)]
         lines = ["  ".join(map(str.ljust, row, [*widths, 0])).rstrip() for row in table]
-        taken = sum(row.reason is None for row in self.rows)
-        lines.append(f"\n{taken} of {len(self.rows)} norms become DyT. Recipe: {self.recipe}.")
+        lines.append(f"\n{len(self.taken)} of {len(self)} norms become DyT. Recipe: {self.recipe}.")
         for name, scale in self.embedding_scales.items():
-            lines.append(f"The output of {name} gets a learned scale, starting at {scale:.3g}.")
+            start = "set at the first forward pass" if scale is None else f"starting at {scale:.3g}"
+            lines.append(f"The output of {name} gets a learned scale, {start}.")
         lines += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         return "\n".join(lines)
 

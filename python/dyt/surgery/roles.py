@@ -9,6 +9,7 @@ from torch import nn
 
 from dyt.surgery.flow import Flow, Node
 
+OFF_STREAM = ("branch_output", "inner", "query_key")  # whose input may rightly start near 0
 _SUMS = ("add", "merge")
 _MAPS = ("linear", "convolution")
 _ATTENDS = ("attention", "product")
@@ -120,6 +121,16 @@ class Structure:
             if node.kind == "norm" and node.module is not None and node.module not in roles:
                 roles[node.module] = self._role(node)
         return roles
+
+    def positions(self) -> dict[nn.Module, int]:
+        """For each norm, how many residual branches have added to the stream before it."""
+        counts: dict[Node, int] = {}
+        for node in self._nodes:
+            if residual := self._residuals.get(node):
+                counts[node] = counts[residual.skip] + 1
+            else:
+                counts[node] = max((counts[source] for source in node.inputs), default=0)
+        return {n.module: counts[n] for n in reversed(self._nodes) if n.module is not None}
 
     def embedding_groups(self) -> list[list[Node]]:
         """For each stream that starts from tokens, all the lookups that are summed into it."""

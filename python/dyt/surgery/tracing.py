@@ -30,6 +30,8 @@ class Tracer:
         self._watched = set(watched)
         self.calls: dict[nn.Module, list[Call]] = {}  # in order of execution
         self.roles: dict[nn.Module, str] = {}
+        self.positions: dict[nn.Module, int] = {}
+        self.passes: list[Attempt] = []  # those that ran a whole model or tower
         self.covered: set[nn.Module] = set()  # the norms inside a model that was traced whole
         self.read_from_outside: set[nn.Module] = set()
         self.embedding_groups: list[list[Node]] = []
@@ -41,6 +43,7 @@ class Tracer:
         with explaining_failure(inputs):
             flow = trace(model, inputs, self._watched)
         self._absorb(flow)
+        self.passes.append((model, dict(inputs)))
         self.covered |= self._watched
 
     def run_made_up(self, model: nn.Module) -> None:
@@ -71,6 +74,7 @@ class Tracer:
                 self.failure = self.failure or f"{type(error).__name__}: {error}".splitlines()[0]
             else:
                 self._absorb(flow)
+                self.passes += [] if is_block else [(function, inputs)]
                 return True
         return False
 
@@ -82,5 +86,6 @@ class Tracer:
         for module, role in structure.roles().items():
             self.roles.setdefault(module, role)
             self.calls.setdefault(module, flow.calls[module])
+        self.positions = structure.positions() | self.positions
         self.fed_by_tokens |= structure.fed_by_tokens()
         self.read_from_outside |= flow.read_from_outside

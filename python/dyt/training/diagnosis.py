@@ -17,14 +17,13 @@ from dyt.ops.checks import HALF_DTYPES
 from dyt.surgery.cautions import name_some
 from dyt.surgery.flow import trace
 from dyt.surgery.modes import undisturbed
-from dyt.surgery.roles import Structure
+from dyt.surgery.roles import OFF_STREAM, Structure
 from dyt.surgery.survey import check_arguments
 from dyt.surgery.tracing import explaining_failure
 from dyt.training.decay import added_modules
 from dyt.training.readings import COLLAPSED_SHARE, Reading, read
 
 _DEAD_STD = 1e-4  # a stream starts at 0.02 or more
-_OFF_STREAM = ("branch_output", "inner", "query_key")  # whose input may rightly start near 0
 _MESSAGES = {
     "bypassed": "did not run in eval mode. Either a fused path computes a norm in its place, or "
     "example_inputs do not reach it",
@@ -127,7 +126,7 @@ def _signal_faults(
     # Ranks must agree on a second forward pass, so there it always runs.
     if faint or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         roles = Structure(trace(model, inputs, layers)).roles()
-        faults += [("dead_signal", x) for x in faint if roles.get(x) not in _OFF_STREAM]
+        faults += [("dead_signal", x) for x in faint if roles.get(x) not in OFF_STREAM]
     return faults, {layer: reading.alpha for layer, reading in readings.items()}
 
 

@@ -130,7 +130,8 @@ def test_excluding_a_module_excludes_the_norms_inside_it():
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)])
 def test_other_kinds_of_norm_can_be_opted_in_and_are_channels_first(norm):
-    model = dyt.convert(nn.Sequential(norm), include=["batchnorm", "groupnorm", "instancenorm"])
+    kinds = ["batchnorm", "groupnorm", "instancenorm"]
+    model = dyt.convert(nn.Sequential(norm), recipe="vision", include=kinds)
     x = noise(2, 4, 3, 5)
     torch.testing.assert_close(model(x), torch.tanh(0.5 * x))
 
@@ -182,8 +183,7 @@ def test_dtype_mode_frozen_state_hooks_and_trained_values_are_kept():
     handle = norm.register_forward_hook(lambda module, args, y: 2 * y)
     norm.register_forward_pre_hook(lambda module, args: -args[0])
     frozen = nn.RMSNorm(8).requires_grad_(False)
-    with pytest.warns(UserWarning, match=r"look trained.*dyt\.calibrate"):
-        layer, frozen = dyt.convert(nn.Sequential(norm, frozen))
+    layer, frozen = dyt.convert(nn.Sequential(norm, frozen), recipe="vision", allow_trained=True)
 
     x = noise(3, 8).double()
     torch.testing.assert_close(layer(x), 2 * (weight * torch.tanh(-0.5 * x) + bias))
@@ -195,13 +195,12 @@ def test_dtype_mode_frozen_state_hooks_and_trained_values_are_kept():
 
 
 @pytest.mark.parametrize("name", ["olmo", "mamba", "t5", "gemma3", "convnext"])
-def test_a_bfloat16_model_still_runs_and_its_user_is_told_that_alpha_will_stick(name):
+def test_a_bfloat16_model_stays_in_bfloat16(name):
     specimen = (TEXT_MODELS | SIGNAL_MODELS)[name]
     model = specimen.build().bfloat16()
     inputs = {k: v.bfloat16() if v.is_floating_point() else v for k, v in specimen.inputs.items()}
     dtype = first_tensor(model(**inputs)).dtype
-    with pytest.warns(UserWarning, match="alpha will be torch.bfloat16"):
-        dyt.convert(model)
+    dyt.convert(model)
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
     assert first_tensor(model(**inputs)).dtype == dtype
 

@@ -82,6 +82,6 @@ def test_each_layer_gets_its_own_start_back_after_to_empty(initialise):
             getattr(module, "reset_parameters", lambda: None)()
     block, table = model.model.layers[1], model.model.embed_tokens
     assert block.input_layernorm.alpha.item() == 0.75
-    assert block.post_attention_layernorm.alpha.item() == pytest.approx(0.1)
+    assert block.post_attention_layernorm.alpha.item() == pytest.approx(0.1, rel=1e-3)
     assert torch.equal(block.post_attention_layernorm.weight, torch.full((32,), 10.0))
     torch.testing.assert_close(table(tokens()), table.weight[tokens()] / 0.02)

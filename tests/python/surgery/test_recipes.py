@@ -22,7 +22,6 @@ def wide_llama(width=4096, depth=2):
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        ("auto", (0.8, 0.2, 0.2)),
         ("llm", (0.8, 0.2, 0.2)),
         ("llm-low-attention", (0.2, 1.0, 0.2)),
         ("vision", (0.5, 0.5, 0.5)),
@@ -77,8 +76,8 @@ def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choice):
 
 def test_each_tower_of_clip_gets_its_own_recipe():
     plan = dyt.plan(SIGNAL_MODELS["clip"].build())
-    alphas = {(row.name.split(".")[0], row.alpha) for row in plan if row.role == "attention"}
-    assert alphas == {("vision_model", 1), ("text_model", 0.1)}
+    weights = {row.name.split(".")[0]: row.weight for row in plan if row.role == "attention"}
+    assert weights == {"vision_model": 8, "text_model": 10}
     assert all(name.startswith("text_model") for name in plan.embedding_scales)
 
 
@@ -113,7 +112,10 @@ def test_gemma_gets_no_second_scale():
 
 
 def test_embeddings_that_start_at_rms_1_are_not_blown_up_silently():
-    assert dyt.plan(TEXT_MODELS["t5"].build()).embedding_scales == {}
+    assert dyt.plan(TEXT_MODELS["t5"].build()).embedding_scales == {
+        "encoder.embed_tokens": 1,
+        "decoder.embed_tokens": 1,
+    }
     with pytest.warns(UserWarning, match="scaled embeddings have rms"):
         dyt.convert(TEXT_MODELS["t5"].build(), recipe="llm")
 
@@ -139,16 +141,6 @@ def test_one_global_alpha_gets_a_warning_on_a_language_model_only(arguments):
     with pytest.warns(UserWarning, match="one global alpha_0"):
         dyt.convert(tiny_llama(), **arguments)
     assert dyt.plan(SIGNAL_MODELS["vit"].build(), **arguments).warnings == ()
-
-
-def test_a_zero_initialised_adaln_gets_a_warning():
-    specimen = SIGNAL_MODELS["dit"]
-    model = specimen.build()
-    assert dyt.plan(model, specimen.inputs).warnings == ()
-    for block in model.transformer_blocks:
-        nn.init.zeros_(block.norm1.linear.weight)
-    with pytest.warns(UserWarning, match="adaLN modulation .* is zero-initialised"):
-        dyt.convert(model, specimen.inputs)
 
 
 class OwnLanguageModel(nn.Module):
@@ -177,4 +169,4 @@ def test_a_model_of_the_users_own_is_asked_for_an_example_when_roles_matter():
 @pytest.mark.filterwarnings("error")
 def test_a_few_norms_outside_a_language_model_need_no_example():
     model = dyt.convert(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
-    torch.testing.assert_close(model[1](noise(2, 4)), torch.tanh(0.5 * noise(2, 4)))
+    torch.testing.assert_close(model[1](noise(2, 4)), 4 * torch.tanh(noise(2, 4) / 4))

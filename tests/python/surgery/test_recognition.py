@@ -158,7 +158,6 @@ class Parent(nn.Module):
         (OptionalGate(8), lambda norm, x: norm(x, x), "second input (gate)"),
         (nn.LayerNorm(8), lambda norm, x: norm(input=x), "keyword input"),
         (nn.LayerNorm(8), lambda norm, x: functional.layer_norm(x, (8,), norm.weight), "reads"),
-        (nn.LayerNorm(8), lambda norm, x: x, "did not run"),
         (Disguised(8, parameters=0), lambda norm, x: (norm(x), norm(x[..., :4])), "widths"),
     ],
 )

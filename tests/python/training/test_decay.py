@@ -59,12 +59,13 @@ def test_one_line_keeps_a_real_trainer_from_decaying_dyt(is_exempt, tmp_path):
         dyt.exempt_from_decay(trainer)
     matrix = model.transformer.h[0].mlp.c_fc.weight
     before = matrix.norm().item()
+    alpha, weight = (p.mean().item() for p in list(model.transformer.ln_f.parameters())[:2])
     trainer.train()
 
     final = model.transformer.ln_f
     left = 1 if is_exempt else 0.9**steps
-    assert final.alpha.item() == pytest.approx(0.1 * left, rel=0.01)
-    assert final.weight.mean().item() == pytest.approx(12 * left, rel=0.01)
+    assert final.alpha.item() == pytest.approx(alpha * left, rel=0.01)
+    assert final.weight.mean().item() == pytest.approx(weight * left, rel=0.01)
     assert matrix.norm().item() == pytest.approx(before * 0.9**steps, rel=0.01)
     findings = dyt.check(model, {"input_ids": tokens()}, trainer.optimizer)
     assert [finding.kind for finding in findings] == ([] if is_exempt else ["decayed"])
