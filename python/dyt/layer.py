@@ -103,7 +103,6 @@ class DyT(nn.Module):
     bias: nn.Parameter | None
     shift: nn.Parameter | None
     gain: Tensor | None
-    init_shift: float | None = None  # older pickles lack it
 
     @_refusing_a_norms_arguments
     def __init__(
@@ -144,15 +143,17 @@ class DyT(nn.Module):
         self.register_buffer("gain", None)
         self.reset_parameters()
 
-    @property
-    def eps(self) -> float:
-        """For parent modules that read their norm's eps. LayerNorm's default if none was given."""
-        given = self.__dict__["eps"]
-        return _Eps(1e-5 if given is None else given)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "eps":  # Parent modules may read it, and expect LayerNorm's default.
+            value = _Eps(1e-5 if value is None else value)
+        super().__setattr__(name, value)
 
-    @eps.setter
-    def eps(self, value: float | None) -> None:
-        self.__dict__["eps"] = value
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "eps": float(self.__dict__["eps"])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"init_shift": None, **state})  # older pickles lack it
+        self.eps = state["eps"]
 
     def start_at(self, alpha: float, weight: float = 1.0, *, keep_gain: bool = False) -> None:
         """Set the starting values, and reset the layer to them.
