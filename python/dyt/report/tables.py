@@ -82,6 +82,8 @@ def quality_table(stages: dict[str, Any]) -> Table:
         if name in last["measures"]
         for figure in ("mean", "worst")
     ]
+    if last["kappa"] is not None:
+        rows.append(["same top choice, kappa", *(number(q["kappa"]) for q in stages.values())])
     notes = []
     if "original_loss" in last["measures"]:
         notes.append(f"The original's loss is {number(last['measures']['original_loss']['mean'])}.")

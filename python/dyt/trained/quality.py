@@ -18,7 +18,7 @@ HIGHER_IS_BETTER = ("cosine", "agreement")
 _LIMITS = {"cosine": (0.99, 0.95), "divergence": (0.1, 0.3), "relative_error": (0.05, 0.2)}
 _WORST_SHOWN = 3
 _CHARACTERS_SHOWN = 80
-_AGREEMENT_MARGIN = 0.05
+_KAPPA_MARGIN = 0.1
 
 
 def compare(
@@ -36,11 +36,15 @@ def compare(
     """
     scores: dict[str, list[float]] = defaultdict(list)
     labels: list[str] = []
+    choices: list[Tensor] = []
     with evaluating(model, original), torch.no_grad():
         for batch, names in examples:
             if embed is None:
                 ours, theirs = (read_output(run(m, batch), m, batch) for m in (model, original))
                 measures = _measures(ours, theirs, batch["input_ids"] if next_token else None)
+                if theirs.kind == "logits":
+                    tops = [output.values.argmax(dim=-1)[theirs.real] for output in (ours, theirs)]
+                    choices.append(torch.stack(tops).cpu())
             else:
                 first, second = (embed(run(m, batch), sent_to(m, batch)) for m in (model, original))
                 measures = {"cosine": torch.cosine_similarity(first, second)}
@@ -54,6 +58,7 @@ def compare(
         "examples": len(labels),
         "measure": main,
         "measures": {name: _summary(name, values) for name, values in scores.items()},
+        "kappa": _kappa(torch.cat(choices, dim=1)) if choices else None,
         "worst_examples": [
             (_finite(scores[main][i]), labels[i][:_CHARACTERS_SHOWN]) for i in worst
         ],
@@ -76,6 +81,14 @@ def _measures(ours: Output, theirs: Output, ids: Tensor | None) -> dict[str, Ten
         loss, original_loss = _loss(ours.values, ids), _loss(theirs.values, ids)
         measures |= {"loss": loss, "original_loss": original_loss, "loss_gap": loss - original_loss}
     return measures
+
+
+def _kappa(choices: Tensor) -> float:
+    """Cohen's kappa of two rows of classes: 1 if they are equal, and 0 if one is constant."""
+    classes = int(choices.max()) + 1
+    ours, theirs = (row.bincount(minlength=classes).double() / len(row) for row in choices)
+    chance, agreement = float(ours @ theirs), float((choices[0] == choices[1]).double().mean())
+    return (agreement - chance) / (1 - chance) if chance < 1 else 0.0
 
 
 def _loss(logits: Tensor, ids: Tensor) -> Tensor:
@@ -106,19 +119,18 @@ def _finite(value: float) -> float | None:
 
 def best(stages: dict[str, dict[str, Any]]) -> str:
     """The name of the result of `compare` that is nearest to the original; of equals, the first."""
+    measure = next(iter(stages.values()))["measure"]
 
-    def distance(stage: str, name: str) -> float:
-        mean = stages[stage]["measures"][name]["mean"]
-        return math.inf if mean is None else 1 - mean if name in HIGHER_IS_BETTER else mean
+    def distance(stage: str) -> float:
+        mean = stages[stage]["measures"][measure]["mean"]
+        return math.inf if mean is None else 1 - mean if measure in HIGHER_IS_BETTER else mean
 
-    names = list(stages)
-    measure = stages[names[0]]["measure"]
-    names = [name for name in names if distance(name, measure) < math.inf] or names
-    if "agreement" in stages[names[0]]["measures"]:
-        # A classifier that has collapsed into even odds can have the smallest divergence.
-        limit = min(distance(name, "agreement") for name in names) + _AGREEMENT_MARGIN
-        names = [name for name in names if distance(name, "agreement") <= limit]
-    return min(names, key=lambda name: distance(name, measure))
+    names = [name for name in stages if distance(name) < math.inf] or list(stages)
+    if measure == "divergence" and min(map(distance, names)) > _LIMITS[measure][0]:
+        # Among models that are far off, one that always gives the same answer may diverge least.
+        limit = max(stages[name]["kappa"] for name in names) - _KAPPA_MARGIN
+        names = [name for name in names if stages[name]["kappa"] >= limit]
+    return min(names, key=distance)
 
 
 def verdict(quality: dict[str, Any]) -> str:

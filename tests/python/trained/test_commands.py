@@ -17,7 +17,7 @@ import dyt
 from dyt.cli.conversion import Conversion
 from dyt.report.page import write_report
 from dyt.trained import timing
-from dyt.trained.quality import best
+from dyt.trained.quality import best, compare
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -107,13 +107,23 @@ def test_the_best_model_seen_is_saved(tmp_path, bert, monkeypatch, survivor):
     assert torch.cosine_similarity(ours, theirs).item() == pytest.approx(max(means), abs=1e-5)
 
 
-def test_a_classifier_that_collapsed_to_even_odds_is_not_the_best():
-    def stage(divergence, agreement):
-        measures = {"divergence": {"mean": divergence}, "agreement": {"mean": agreement}}
-        return {"measure": "divergence", "measures": measures}
+def test_a_classifier_that_always_gives_one_answer_is_not_the_best():
+    class Fixed(torch.nn.Module):
+        def __init__(self, odds):
+            super().__init__()
+            self.logits = torch.tensor([[0.0, value] for value in odds])
 
-    assert best({"a": stage(0.8, 0.73), "b": stage(0.6, 0.5), "c": stage(None, 0.9)}) == "a"
-    assert best({"a": stage(0.8, 0.73), "b": stage(0.6, 0.72)}) == "b"
+        def forward(self):
+            return {"logits": self.logits}
+
+    original = Fixed([5] * 7 + [-5] * 3)
+    odds = {"constant": [0.8] * 10, "informed": [5] * 4 + [-5] * 6, "broken": [torch.nan] * 10}
+    stages = {name: compare(Fixed(o), original, [({}, "0123456789")]) for name, o in odds.items()}
+    constant, informed = (stages[name]["measures"] for name in ("constant", "informed"))
+    assert constant["divergence"]["mean"] < informed["divergence"]["mean"]
+    assert constant["agreement"]["mean"] == informed["agreement"]["mean"]
+    assert stages["informed"]["kappa"] == pytest.approx((0.7 - 0.46) / (1 - 0.46))
+    assert best(stages) == "informed"
 
 
 def test_timing_on_a_slow_machine_makes_few_calls(monkeypatch):
