@@ -33,6 +33,21 @@ class Stack(nn.Module):
         return x
 
 
+class Experts(nn.Module):
+    """The sign of a token's first value picks its expert."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.LayerNorm(16) for _ in range(2))
+
+    def forward(self, x, attention_mask=None):
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            if (chosen := (x[..., 0] > 0) == number).any():
+                y[chosen] = expert(x[chosen])
+        return y
+
+
 def batches(count=4, seed=0, width=16):
     generator = torch.Generator().manual_seed(seed)
     return [{"x": 3 * torch.randn(4, 12, width, generator=generator) + 1} for _ in range(count)]

@@ -1,29 +1,31 @@
-"""Running a model on the user's batches, and telling real tokens from padding."""
+"""Running a model on the user's batches, with hooks on its norms."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dyt.surgery.modes import keeping_modes
+from dyt.surgery.modes import keeping_modes, undisturbed
+from dyt.surgery.snapshot import leaving_no_mark
 
 Batch = Mapping[str, Any]
+# A norm, and how often it has run before in this forward pass.
+Call = tuple[nn.Module, int]
 
-# Each key, and whether a true value in it marks a real token.
-_MASKS = {
-    "attention_mask": True,
-    "decoder_attention_mask": True,
-    "src_key_padding_mask": False,
-    "tgt_key_padding_mask": False,
-    "key_padding_mask": False,
+_BATCH_FIRST = {
+    *("input_ids", "attention_mask", "token_type_ids", "pixel_values", "input_values"),
+    *("decoder_input_ids", "decoder_attention_mask"),
 }
+_watched: ContextVar[object] = ContextVar("watched")
 
 
 def check_model(model: object, name: str = "model") -> None:
@@ -93,28 +95,50 @@ def run_watched(model: nn.Module, batch: Batch) -> Any:
         return run(model, batch)
 
 
-def masks_of(model: nn.Module, batch: Batch, frames: int) -> Iterator[Tensor]:
-    """The batch's padding masks, true at real tokens."""
-    for key, marks_real in _MASKS.items():
-        mask = batch.get(key)
-        if isinstance(mask, Tensor) and mask.dim() == 2:
-            yield (mask != 0) == marks_real
-            # A speech model's mask counts samples, and its layers count frames.
-            to_frames = getattr(model, "_get_feature_vector_attention_mask", None)
-            if callable(to_frames) and "input_values" in batch and mask.shape[1] > frames:
-                with contextlib.suppress(IndexError):  # These are not the frames of its output.
-                    yield to_frames(frames, mask).bool()
+@contextlib.contextmanager
+def looking(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients. Whatever a forward pass does to the model is undone."""
+    with leaving_no_mark(model), undisturbed(model):
+        yield
 
 
-def real_tokens(model: nn.Module, batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
-    """One flag for each token of that shape, flattened. None if there is no padding."""
-    for mask in masks_of(model, batch, shape[1] if len(shape) > 1 else 0):
-        if shape[:2] == mask.shape[::-1] and shape[:2] != mask.shape:  # sequence first
-            mask = mask.T
-        if shape[:2] == mask.shape or shape[:1] == (mask.numel(),):
-            repeats = math.prod(shape) // max(mask.numel(), 1)
-            return None if mask.all() else mask.flatten().repeat_interleave(repeats)
-    return None
+@contextlib.contextmanager
+def watching(
+    norms: Iterable[nn.Module],
+    see: Callable[[Call, Tensor], None] = lambda *_: None,
+    replace: Callable[[Call, Tensor, Tensor], Tensor] | None = None,
+) -> Iterator[None]:
+    """Hooks for one forward pass. `see` gets each input, and `replace` each input and output.
+
+    They sit out any other pass that is watched meanwhile: inside this one, or on another thread.
+    """
+    counts: Counter[nn.Module] = Counter()
+
+    def before(norm: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if _watched.get(counts) is counts:
+            counts[norm] += 1
+            see((norm, counts[norm] - 1), (*args, *kwargs.values())[0])
+
+    def after(norm: nn.Module, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
+        if replace is None or _watched.get(counts) is not counts:
+            return y
+        return replace((norm, counts[norm] - 1), (*args, *kwargs.values())[0], y)
+
+    with contextlib.ExitStack() as hooks:
+        hooks.callback(_watched.reset, _watched.set(counts))
+        for norm in norms:
+            first, last = functools.partial(before, norm), functools.partial(after, norm)
+            hooks.enter_context(norm.register_forward_pre_hook(first, with_kwargs=True))
+            hooks.enter_context(norm.register_forward_hook(last, with_kwargs=True, prepend=True))
+        yield
+
+
+def few_examples(batch: Batch, places: Tensor) -> Batch:
+    """A cheaper batch, if examples are known to be the first axis; else the batch itself."""
+    sizes = {len(x) if isinstance(x, Tensor) and x.dim() > 1 else 0 for x in batch.values()}
+    if batch.keys() <= _BATCH_FIRST and len(sizes) == 1 and min(sizes) > len(places):
+        return {key: x[places.to(x.device)] for key, x in batch.items()}
+    return batch
 
 
 def token_rows(x: Tensor, shape: tuple[int, ...], channels_first: bool) -> Tensor:

@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from dyt._core.fit import Curve
-from dyt.layer import DyT
 from dyt.ops.checks import check_squash
 from dyt.surgery import Norm, find_norms, make_dyt, replace_norms
 from dyt.surgery.choices import Selection, select
+from dyt.surgery.made_up_inputs import comes_from
 from dyt.trained import curves
-from dyt.trained.batches import (
-    Batch,
-    check_model,
-    checked,
-    device_of,
-    evaluating,
-    run_watched,
-    sent_to,
-)
-from dyt.trained.lockstep import Pass
+from dyt.trained.batches import Batch, Call, check_model, looking, run_watched, sent_to, watching
+from dyt.trained.feedback import steadied
+from dyt.trained.fitting import Fit, Layers, LeastSquaresFit, fit_layers, follow
+from dyt.trained.padding import Padding
+from dyt.trained.promise import best_of
+from dyt.trained.sample import all_of, draw
 
 Model = TypeVar("Model", bound=nn.Module)
-_Paused = Pass[tuple[Norm, Tensor]]
 
-MAX_BATCHES = 32
-# Tokens with this many times the usual sigma are left to saturate, and stay out of the fit.
-_MASSIVE = 3
+_log = logging.getLogger("dyt")
+
+_FITTED_BATCHES, _CHECKED_BATCHES = 32, 8
+_PLAIN_ALPHA = 0.5
+_LIBRARIES = ("transformers", "timm", "diffusers")
 
 
 def calibrate(
@@ -45,35 +38,70 @@ def calibrate(
     squash: str = "tanh",
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
-    """Converts a trained model in place, and returns it. If this fails, nothing has changed.
+    """Replaces each norm of a trained model with a DyT that is fitted to it, in place.
 
     The norms are fitted in order of execution. Each DyT is fitted from what it receives in the
     converted model to what its norm gave in the original, so it also makes up for some of the
-    error before it. That is a start for `dyt.distill`, and seldom a finished model.
+    error before it. That is a start for `dyt.distill`, and seldom a finished model. Should the
+    plain swap (alpha 0.5, with the norm's weight and bias) come closer, you get that.
 
     Args:
         model: Any module.
-        batches: Dicts of keyword arguments for the model. The first 32 are used, all in memory at
-            once; a few thousand tokens are enough. Padding is left out where a batch has a mask.
+        batches: Dicts of keyword arguments for the model, in any order. A sample of 32 is fitted
+            on, drawn from all of them, or from the first 2,048 if `batches` has no length.
+            Padding is left out where a batch has a mask.
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.
         squash: As for `dyt.DyT`.
         progress: Called after each norm with the number done, and the number in all.
+
+    Returns:
+        The model. After an error it is as it was.
+
+    Raises:
+        TypeError: `batches` does not give dicts.
+        ValueError: There is nothing to convert, or no batch reaches a norm that is not kept. Such
+            a norm stays, and is logged, if it is in an expert or in a model of transformers, timm
+            or diffusers, which often have parts that a task does not use.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        >>> model = dyt.calibrate(model, [{"src": torch.randn(4, 8, 16)}])
+        >>> type(model.norm1).__name__
+        'DyT'
     """
     check_model(model)
     check_squash(squash)
-    used = list(itertools.islice(checked(batches), MAX_BATCHES))
-    norms = norms_to_replace(model, used[0], keep)
-    with evaluating(model):
-        layers = _fit_in_order(model, used, norms, squash, progress or (lambda *_: None))
-    for norm, layer in layers.items():
-        layer.train(norm.module.training)
-    replace_norms(model, {norm.name: layer for norm, layer in layers.items()})
+    first, sample = draw(batches, _FITTED_BATCHES + _CHECKED_BATCHES)
+    used = sample[:_FITTED_BATCHES]
+    norms = _survey(model, first, used, batches, keep)
+
+    padding = Padding(model, norms)
+    routes = [follow(model, batch, norms, padding) for batch in used]
+    total = len({module for route in routes for module, _ in route.real})
+
+    def fitted(kind: type[Fit], report: Callable[[int, int], None] | None = None) -> Layers:
+        new_fit = functools.partial(kind, squash=squash)
+        layers = fit_layers(model, routes, norms, new_fit, lambda n: report and report(n, total))
+        return steadied(model, routes, norms, layers)
+
+    layers = fitted(Fit, progress)
+    if not layers:
+        raise ValueError("no norm saw 2 tokens that are not padding; pass batches that reach them")
+    _account_for(model, [norm for module, norm in norms.items() if module not in layers])
+    swap = {m: make_dyt(norms[m], alpha=_PLAIN_ALPHA, squash=squash, bias=True) for m in layers}
+    checked = sample[-_CHECKED_BATCHES:]
+    layers = best_of(model, checked, layers, lambda: layers | fitted(LeastSquaresFit), swap)
+    replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
     return model
 
 
 def norms_to_replace(model: nn.Module, batch: Batch, keep: Selection) -> list[Norm]:
     """Every LayerNorm and RMSNorm for which a DyT can stand, less those that `keep` names."""
-    norms = find_norms(model, sent_to(model, batch))
+    return _chosen(model, find_norms(model, sent_to(model, batch)), keep)
+
+
+def _chosen(model: nn.Module, norms: list[Norm], keep: Selection) -> list[Norm]:
     kept = select("keep", keep, norms, model)
     chosen = [n for n in norms if n.kind in curves.KINDS and n.convertible and n not in kept]
     if not chosen:
@@ -84,85 +112,61 @@ def norms_to_replace(model: nn.Module, batch: Batch, keep: Selection) -> list[No
     return chosen
 
 
-def _fit_in_order(
-    model: nn.Module,
-    batches: list[Batch],
-    norms: list[Norm],
-    squash: str,
-    progress: Callable[[int, int], None],
-) -> dict[Norm, DyT]:
-    """Runs each batch twice, side by side: through the norms, and through the DyTs so far."""
-    layers: dict[Norm, DyT] = {}
-    forwards = [functools.partial(run_watched, model, batch) for batch in batches]
-    originals = [_Paused(forward, device_of(model)) for forward in forwards]
-    converted = [_Paused(forward, device_of(model)) for forward in forwards]
+def _survey(
+    model: nn.Module, first: Batch, used: list[Batch], batches: Iterable[Batch], keep: Selection
+) -> dict[nn.Module, Norm]:
+    """The norms to replace, each as a batch that reaches it shows it. This may add to `used`."""
+    keep = list(keep) if isinstance(keep, Iterator) else keep
+    norms = {norm.module: norm for norm in find_norms(model, sent_to(model, first))}
+    unseen = set(norms)
 
-    def pause(norm: Norm, _: nn.Module, args: Any, kwargs: Any) -> None:
-        current = threading.current_thread()
-        if isinstance(current, Pass) and norm not in layers:
-            current.pause((norm, curves.first_input(args, kwargs)))
+    def reaches_more(batch: Batch) -> bool:
+        reached: set[nn.Module] = set()
 
-    def substitute(norm: Norm, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Any:
-        if norm in layers and threading.current_thread() in converted:
-            return layers[norm](curves.first_input(args, kwargs))
-        return output
+        def see(call: Call, x: Tensor) -> None:
+            reached.add(call[0])
+            if (norm := norms[call[0]]).convertible and norm.role != "unknown":
+                curves.tokens_of(norm, x)  # which names a norm that a batch does not fit
 
-    with contextlib.ExitStack() as cleanup:
-        for norm in norms:
-            before, after = functools.partial(pause, norm), functools.partial(substitute, norm)
-            cleanup.enter_context(norm.module.register_forward_pre_hook(before, with_kwargs=True))
-            cleanup.enter_context(
-                norm.module.register_forward_hook(after, with_kwargs=True, prepend=True)
-            )
-        for each in (*originals, *converted):
-            cleanup.callback(each.close)
-            each.advance()
+        with looking(model), watching(unseen, see):
+            run_watched(model, batch)
+        if any(norms[module].role == "unknown" for module in reached):
+            traced = find_norms(model, sent_to(model, batch))
+            norms.update({norm.module: norm for norm in traced if norm.module in reached})
+        unseen.difference_update(reached)
+        return bool(reached)
 
-        while waiting := {each.stop[0] for each in converted if each.stop}:
-            norm = min(waiting, key=norms.index)
-            curve, tokens = curves.new_curve(norm, _MASSIVE), 0
-            for batch, ours, theirs in zip(batches, converted, originals, strict=True):
-                if (x := _input_at(ours, norm)) is not None:
-                    rows, _ = curves.real_rows(norm, x, model, batch)
-                    curves.add(curve, norm, rows, _original_rows(theirs, norm, x, model, batch))
-                    tokens += len(rows)
-            if tokens < 2:
-                raise ValueError(f"{norm.name} saw {tokens} tokens that are not padding; pass more")
-            layers[norm] = _fitted_layer(norm, curve, squash)
-            progress(len(layers), len(norms))
-            for each in (*originals, *converted):
-                while each.stop and each.stop[0] in layers:
-                    each.advance()
-    if not layers:
-        raise ValueError("no norm ran on these batches; pass some that reach the norms")
-    return layers
+    def is_missing() -> bool:
+        chosen = _chosen(model, list(norms.values()), keep) if unseen else []
+        return any(norm.module in unseen and not _may_be_idle(model, norm) for norm in chosen)
+
+    for batch in used:
+        if unseen:
+            reaches_more(batch)
+    if len(used) == _FITTED_BATCHES and not isinstance(batches, Iterator) and is_missing():
+        for batch in all_of(batches):  # A rare branch may have slipped through the sample.
+            if reaches_more(batch):
+                used.append(batch)
+                if not is_missing():
+                    break
+    return {norm.module: norm for norm in _chosen(model, list(norms.values()), keep)}
 
 
-def _input_at(paused: _Paused, norm: Norm) -> Tensor | None:
-    return paused.stop[1] if paused.stop and paused.stop[0] is norm else None
+def _may_be_idle(model: nn.Module, norm: Norm) -> bool:
+    """Whether it is by design, or by a router's choice, that no batch need reach this norm."""
+    path = norm.name.split(".")
+    parents = (model.get_submodule(".".join(path[:end])) for end in range(len(path)))
+    is_stock = any(comes_from(parent, library) for parent in parents for library in _LIBRARIES)
+    return is_stock or "expert" in norm.name.lower()
 
 
-def _original_rows(
-    original: _Paused, norm: Norm, x: Tensor, model: nn.Module, batch: Batch
-) -> Tensor | None:
-    """None if the two passes have parted, as when a router chose other tokens for an expert."""
-    theirs = _input_at(original, norm)
-    if theirs is None or theirs.shape != x.shape:
-        return None
-    return curves.real_rows(norm, theirs, model, batch)[0]
-
-
-def _fitted_layer(norm: Norm, curve: Curve, squash: str) -> DyT:
-    fit = curve.fit_layer(squash, True)
-    # The fit needs a weight and a bias, also where the norm had none.
-    layer = make_dyt(norm, alpha=fit.alpha, squash=squash, bias=True)
-    assert layer.weight is not None
-    assert layer.bias is not None
-    with torch.no_grad():
-        gain = layer.weight.float()
-        weight, bias = (gain.new_tensor(v).view_as(gain) for v in (fit.weight, fit.bias))
-        layer.bias.copy_(gain * bias + layer.bias)
-        layer.weight.copy_(gain * weight)
-    if not all(parameter.isfinite().all() for parameter in layer.parameters()):
-        raise ValueError(f"the fit of {norm.name} overflows {norm.dtype}; calibrate in float32")
-    return layer
+def _account_for(model: nn.Module, idle: list[Norm]) -> None:
+    """A norm that stays computes what it did. A DyT that was never fitted would not."""
+    if missing := [norm.name for norm in idle if not _may_be_idle(model, norm)]:
+        raise ValueError(
+            f"no batch reaches {', '.join(missing)} with 2 tokens that are not padding; pass a "
+            f"list with batches that do, or leave the norms as they are with keep={missing}"
+        )
+    if idle:
+        names = ", ".join(norm.name for norm in idle)
+        _log.warning("These norms stay, as the batches do not reach them: %s", names)

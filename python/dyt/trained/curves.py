@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dyt._core.fit import Curve
 from dyt.surgery import Norm
-from dyt.trained.batches import Batch, real_tokens, token_rows
+from dyt.trained.batches import token_rows
 
 KINDS = ("layernorm", "rmsnorm")
 
@@ -18,19 +18,26 @@ def new_curve(norm: Norm, sigma_limit: float = 0) -> Curve:
     return Curve(norm.kind == "layernorm", math.prod(norm.normalized_shape), norm.eps, sigma_limit)
 
 
-def real_rows(norm: Norm, x: Tensor, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The tokens of `x` that are not padding, as float32 rows on the CPU, and their places."""
+def tokens_of(norm: Norm, x: Tensor) -> Tensor:
     tokens = token_rows(x.detach(), norm.normalized_shape, norm.channels_first)
     if tokens.shape[-1] != math.prod(norm.normalized_shape):
         raise ValueError(
             f"{norm.name} normalises {norm.normalized_shape}, but a batch gave it {tuple(x.shape)}"
         )
-    keep = real_tokens(model, batch, tuple(tokens.shape[:-1]))
+    return tokens
+
+
+def real_rows(norm: Norm, x: Tensor, real: Tensor | None) -> Tensor:
+    """The tokens of `x` that are not padding, as float32 rows on the CPU."""
+    tokens = tokens_of(norm, x)
     rows = tokens.reshape(-1, tokens.shape[-1]).to("cpu", torch.float32).contiguous()
-    if keep is None:
-        return rows, torch.arange(len(rows))
-    places = keep.cpu().nonzero().flatten()
-    return rows[places], places
+    return rows if real is None else rows[real]
+
+
+def normalised(norm: Norm, rows: Tensor) -> Tensor:
+    """The norm's output, before its weight and bias."""
+    normalise = nn.functional.layer_norm if norm.kind == "layernorm" else nn.functional.rms_norm
+    return normalise(rows, [rows.shape[1]], eps=norm.eps)
 
 
 def add(curve: Curve, norm: Norm, rows: Tensor, original: Tensor | None = None) -> None:

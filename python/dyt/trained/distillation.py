@@ -28,7 +28,6 @@ Model = TypeVar("Model", bound=nn.Module)
 # is further off gains from longer steps.
 _RATE_PER_ERROR, _MIN_RATE, _MAX_RATE = 0.01, 3e-3, 8e-3
 _DEFAULT_STEPS = 200
-# Adam's first steps move every weight by the whole rate, which a short run has no time to repair.
 _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.8
 _MAX_BAD_STEPS = 20
@@ -61,12 +60,14 @@ def distill(
 
     Each DyT learns the output of the teacher's norm of the same name, and the model its teacher's
     output. Both run in eval mode, where they are. Embeddings, and parameters that do not require
-    gradients, stay as they are.
+    gradients, stay as they are. The student ends with the weights that did best on the validation
+    batches, which may be those that it came with.
 
     Args:
         student: A copy of the teacher, after `dyt.calibrate`.
         teacher: The original. It is not changed.
         batches: Dicts of keyword arguments for both models, gone through again as often as needed.
+            One in eight, and 8 at most, is set aside for validation; with fewer, all are used.
         minutes: How long to train.
         steps: How many batches to train on. With both, the run ends at the first; with neither,
             after 200 steps.
@@ -75,6 +76,21 @@ def distill(
         loss: Takes the student's output and the teacher's, in place of the built-in comparison of
             outputs: the divergence of logits, or else the error of the values.
         progress: Called after each step, with `steps`, `seconds`, `done` (0 to 1) and `loss`.
+
+    Returns:
+        The student.
+
+    Raises:
+        ValueError: The student has no DyT, or shares parameters with the teacher.
+        FloatingPointError: The gradients are NaN or infinite, batch after batch.
+
+    Examples:
+        >>> import copy, torch, dyt
+        >>> teacher = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        >>> batches = [{"src": torch.randn(4, 8, 16)} for _ in range(8)]
+        >>> student = dyt.calibrate(copy.deepcopy(teacher), batches)
+        >>> dyt.distill(student, teacher, batches, steps=5) is student
+        True
     """
     if minutes is None and steps is None:
         steps = _DEFAULT_STEPS

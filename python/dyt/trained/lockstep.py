@@ -2,18 +2,25 @@
 
 Fitting a norm needs its input on every batch, after all earlier norms have been replaced. Starting
 each batch again for each norm would cost the square of the depth. So each pass lives on a thread of
-its own, used as a coroutine: only one thread runs at any time.
+its own, used as a coroutine: only one thread runs at any time. A model whose passes share state
+cannot be paused like that, and does start again.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 import torch
 
 Stop = TypeVar("Stop")
+# A forward pass, which is given the function to call wherever it should pause.
+Forward = Callable[[Callable[[Stop], None]], object]
+Context = Callable[[], AbstractContextManager[object]]
 
 
 class _Abandoned(BaseException):
@@ -21,10 +28,10 @@ class _Abandoned(BaseException):
 
 
 class Pass(threading.Thread, Generic[Stop]):
-    def __init__(self, forward: Callable[[], object], device: torch.device) -> None:
+    def __init__(self, forward: Forward[Stop], device: torch.device, context: Context) -> None:
         super().__init__(daemon=True)
         self.stop: Stop | None = None  # where it is paused; None before the start and at the end
-        self._forward = forward
+        self._forward, self._context = forward, context
         # Autocast belongs to a thread, so the caller's is carried over.
         self._autocast = torch.autocast(
             device.type,
@@ -45,7 +52,7 @@ class Pass(threading.Thread, Generic[Stop]):
         if self._error is not None:
             raise self._error
 
-    def pause(self, stop: Stop) -> None:
+    def _pause(self, stop: Stop) -> None:
         """Called from inside the pass. Returns at the next `advance`."""
         self.stop = stop
         self._paused.release()
@@ -63,10 +70,33 @@ class Pass(threading.Thread, Generic[Stop]):
     def run(self) -> None:
         self._may_run.acquire()
         try:
-            with torch.no_grad(), self._autocast:
-                self._forward()
+            with torch.no_grad(), self._autocast, self._context():
+                self._forward(self._pause)
         except _Abandoned:
             pass
         except BaseException as error:
             self._error = error
         self._paused.release()
+
+
+class Replay(Generic[Stop]):
+    """As `Pass`, but each step runs from the start, and leaves nothing half done."""
+
+    def __init__(self, forward: Forward[Stop], context: Context) -> None:
+        self.stop: Stop | None = None
+        self._forward, self._context, self._steps = forward, context, 0
+
+    def advance(self) -> None:
+        pauses = itertools.count(1)
+        self.stop, self._steps = None, self._steps + 1
+
+        def pause(stop: Stop) -> None:
+            if next(pauses) == self._steps:
+                self.stop = stop
+                raise _Abandoned
+
+        with contextlib.suppress(_Abandoned), self._context():
+            self._forward(pause)
+
+    def close(self) -> None:
+        self.stop = None

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from dyt.layer import DyT
 from dyt.ops.checks import HALF_DTYPES
-from dyt.trained.batches import Batch, device_of, real_tokens, run_watched, token_rows
+from dyt.trained.batches import Batch, device_of, run_watched, token_rows
 from dyt.trained.outputs import Output, Pooling, divergence, read_output
+from dyt.trained.padding import Padding
 from dyt.trained.precision import fast_dtype
 
 Loss = Callable[[Any, Any], Tensor]
@@ -43,6 +44,7 @@ class Objective:
     ) -> None:
         self._student, self._teacher, self._loss, self._pooling = student, teacher, loss, pooling
         self._pairs = paired_layers(student, teacher)
+        self._padding = Padding(teacher, {norm: layer for layer, norm in self._pairs.items()})
         heads = [head for model in (student, teacher) if (head := vocabulary_head(model))]
         self._heads = heads if loss is None and len(heads) == 2 else []
         self._counts = torch.full([heads[0].out_features if heads else 0], 0.1)
@@ -74,26 +76,24 @@ class Objective:
                 theirs = run_watched(self._teacher, batch)
             ours = run_watched(self._student, {key: _widened(x) for key, x in batch.items()})
 
+        # The output alone says too little: each token at each depth is a lesson of its own.
+        errors, real = [], self._padding.of(batch)
+        for layer, norm in self._pairs.items():
+            for count, pair in enumerate(zip(outputs[layer], outputs[norm], strict=False)):
+                y, wanted = (
+                    token_rows(t, layer.normalized_shape, layer.channels_first) for t in pair
+                )
+                if y.shape == wanted.shape and y.numel():
+                    flags = real((norm, count), tuple(y.shape[:-1]))
+                    if flags is None or flags.any():
+                        errors.append(_relative_error(y, wanted, flags))
         if self._loss is not None:
             total = self._loss(ours, theirs)
         else:
             total = self._output_error(
                 read_output(ours, self._student, batch), read_output(theirs, self._teacher, batch)
             )
-        # The output alone says too little: each token at each depth is a lesson of its own.
-        errors = [
-            self._layer_error(layer, y, wanted, batch)
-            for layer, norm in self._pairs.items()
-            for y, wanted in zip(outputs[layer], outputs[norm], strict=False)
-            if y.shape == wanted.shape and y.numel()
-        ]
         return total, torch.stack(errors).mean() if errors else torch.zeros(())
-
-    def _layer_error(self, layer: DyT, y: Tensor, wanted: Tensor, batch: Batch) -> Tensor:
-        y, wanted = (
-            token_rows(t, layer.normalized_shape, layer.channels_first) for t in (y, wanted)
-        )
-        return _relative_error(y, wanted, real_tokens(self._student, batch, tuple(y.shape[:-1])))
 
     def _output_error(self, ours: Output, theirs: Output) -> Tensor:
         wanted = theirs.values.to(ours.values.device)
@@ -144,7 +144,8 @@ def _widened(x: Any) -> Any:
 
 def _relative_error(y: Tensor, wanted: Tensor, real: Tensor | None) -> Tensor:
     """The mean square error, as a share of how much `wanted` varies from token to token."""
-    y, wanted = y.flatten(0, -2), wanted.flatten(0, -2).to(y.device, torch.float32)
+    y = y.reshape(-1, y.shape[-1])
+    wanted = wanted.reshape(y.shape).to(y.device, torch.float32)
     if real is not None:
         places = real.to(y.device).nonzero().flatten()
         y, wanted = y.index_select(0, places), wanted.index_select(0, places)

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from dyt.trained.batches import Batch, real_tokens
+from dyt.trained.batches import Batch
+from dyt.trained.masks import real_outputs
 
 Pooling = Literal["mean", "first", "last"]
 
@@ -57,7 +58,7 @@ def read_output(output: Any, model: nn.Module, batch: Batch) -> Output:
     if values.dim() < 3:
         values = values.reshape(len(values) if values.dim() else 1, 1, -1)
     values = values.flatten(1, -2).float()
-    real = real_tokens(model, batch, tuple(values.shape[:2]))
+    real = real_outputs(model, batch, tuple(values.shape[:2]))
     if real is None:
         real = torch.ones(values.shape[:2], dtype=torch.bool)
     return Output(kind, values, real.view(values.shape[:2]).to(values.device))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -16,12 +15,22 @@ from torch import Tensor, nn
 from dyt.ops.formula import SQUASHES
 from dyt.surgery import Norm, find_norms
 from dyt.trained import curves
-from dyt.trained.batches import Batch, check_model, checked, evaluating, run_watched, sent_to
+from dyt.trained.batches import (
+    Batch,
+    Call,
+    check_model,
+    checked,
+    few_examples,
+    looking,
+    run_watched,
+    sent_to,
+    watching,
+)
+from dyt.trained.padding import Padding, RealTokens
 
 FORMAT_VERSION = 1
 _SAMPLE_TOKENS = 48
 _EXTREME_CHANNELS = 5
-_BATCH_FIRST = {"input_ids", "attention_mask", "token_type_ids", "pixel_values", "input_values"}
 
 
 @dataclass(frozen=True)
@@ -118,7 +127,7 @@ class Probe(Sequence[NormCurve]):
 
 
 def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
-    """Measures the curve of each LayerNorm and RMSNorm, and fits every squash to it.
+    """Measures each LayerNorm's and RMSNorm's output against its input, and fits every squash.
 
     The model is left as it was. It runs in eval mode, once on each batch, and memory does not grow
     with the number of batches. Padding is left out where a batch has a mask.
@@ -126,21 +135,38 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     Args:
         model: Any module.
         batches: Dicts of keyword arguments for the model.
+
+    Returns:
+        Each norm's curve, in order of execution and by name. It prints as a table.
+
+    Raises:
+        TypeError: `batches` does not give dicts.
+        ValueError: The model has no such norm, or a norm's input is not finite.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        >>> dyt.probe(model, [{"src": torch.randn(4, 8, 16)}])["norm1"].tokens
+        32
     """
     check_model(model)
     remaining = checked(batches)
     first = next(remaining)
-    norms = find_norms(model, sent_to(model, _one_example(first)))
-    watchers = [_Watcher(norm) for norm in norms if _has_curve(norm)]
+    norms = find_norms(model, sent_to(model, few_examples(first, torch.arange(1))))
+    watchers = {norm.module: _Watcher(norm) for norm in norms if _has_curve(norm)}
     if not watchers:
         raise ValueError(f"{type(model).__name__} has no LayerNorm or RMSNorm to probe")
 
-    with evaluating(model), torch.no_grad():
-        for batch in itertools.chain([first], remaining):
-            with _watching(watchers, model, batch):
-                run_watched(model, batch)
+    def see(batch: Batch, real: RealTokens, call: Call, x: Tensor) -> None:
+        watcher = watchers[call[0]]
+        watcher.see(x, real(call, tuple(curves.tokens_of(watcher.norm, x).shape[:-1])), batch)
 
-    seen = [watcher.result() for watcher in watchers if watcher.tokens]
+    padding = Padding(model, {module: watcher.norm for module, watcher in watchers.items()})
+    for batch in itertools.chain([first], remaining):
+        with looking(model), watching(watchers, functools.partial(see, batch, padding.of(batch))):
+            run_watched(model, batch)
+
+    seen = [watcher.result() for watcher in watchers.values() if watcher.tokens]
     if not seen:
         raise ValueError("no token reached a norm: the batches are all padding, or empty")
     names = {curve.name for curve in seen}
@@ -152,27 +178,8 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     return Probe(seen, skipped)
 
 
-def _one_example(batch: Batch) -> Batch:
-    """Finding the norms takes a pass of its own, which is cheaper on one example."""
-    sizes = {len(v) if isinstance(v, Tensor) and v.dim() in (2, 4) else 0 for v in batch.values()}
-    if batch.keys() <= _BATCH_FIRST and len(sizes) == 1 and 0 not in sizes:
-        return {key: value[:1] for key, value in batch.items()}
-    return batch
-
-
 def _has_curve(norm: Norm) -> bool:
     return norm.kind in curves.KINDS and norm.convertible
-
-
-@contextlib.contextmanager
-def _watching(watchers: list[_Watcher], model: nn.Module, batch: Batch) -> Iterator[None]:
-    with contextlib.ExitStack() as hooks:
-        for watcher in watchers:
-            hook = functools.partial(watcher.see, model, batch)
-            hooks.enter_context(
-                watcher.norm.module.register_forward_pre_hook(hook, with_kwargs=True)
-            )
-        yield
 
 
 class _Watcher:
@@ -186,9 +193,9 @@ class _Watcher:
         self._keys = torch.empty(0)
         self._labels = torch.empty(0, 2, dtype=torch.long)
 
-    def see(self, model: nn.Module, batch: Batch, _: nn.Module, args: Any, kwargs: Any) -> None:
-        x = curves.first_input(args, kwargs)
-        rows, places = curves.real_rows(self.norm, x, model, batch)
+    def see(self, x: Tensor, real: Tensor | None, batch: Batch) -> None:
+        rows = curves.real_rows(self.norm, x, real)
+        places = torch.arange(len(rows)) if real is None else real.nonzero().flatten()
         if len(rows):
             curves.add(self._curve, self.norm, rows)
             self.tokens += len(rows)
@@ -216,7 +223,6 @@ class _Watcher:
         peaks, rms = sizes.peak, sizes.rms
         extreme = sorted(range(len(peaks)), key=lambda c: -peaks[c])[:_EXTREME_CHANNELS]
         shapes = {squash: self._curve.fit_shape(squash) for squash in SQUASHES}
-        normalise = nn.functional.layer_norm if norm.kind == "layernorm" else nn.functional.rms_norm
         ids, positions = self._labels.T.tolist()
         return NormCurve(
             name=norm.name,
@@ -239,7 +245,7 @@ class _Watcher:
             extreme_channels=[ExtremeChannel(c, peaks[c], rms[c]) for c in extreme],
             sample=Sample(
                 x=self._rows,
-                y=normalise(self._rows, [len(peaks)], eps=norm.eps),
+                y=curves.normalised(norm, self._rows),
                 token_ids=[None if token < 0 else token for token in ids],
                 positions=positions,
             ),

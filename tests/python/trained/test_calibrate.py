@@ -1,11 +1,13 @@
 import copy
 import itertools
 import threading
+import types
 
 import pytest
 import torch
+import transformers
 from torch import nn
-from trained_models import Stack, batches
+from trained_models import SIZE, Experts, Stack, batches
 
 import dyt
 
@@ -73,11 +75,11 @@ def test_channels_first_norms_are_fitted_along_their_channels():
     assert (dyt.calibrate(model, [{"input": x}])(x) - expected).square().mean() < 0.05
 
 
-def test_each_batch_runs_twice_whatever_the_depth():
+def test_the_number_of_passes_does_not_grow_with_the_depth_or_with_endless_data():
     model, calls = Stack(depth=12), []
     model.linears[0].register_forward_hook(lambda *_: calls.append(1))
     dyt.calibrate(model, itertools.cycle(batches(1)))
-    assert len(calls) <= 2 * 32 + 1  # and once to find the norms
+    assert len(calls) <= 5 * 32 + 64  # one to look, two for each of two fits, and the check
 
 
 def test_a_shared_norm_stays_shared_and_kept_ones_stay():
@@ -130,3 +132,148 @@ def test_bad_options_are_named(options, message):
 def test_a_converted_model_is_refused():
     with pytest.raises(ValueError, match="nothing to convert"):
         dyt.calibrate(dyt.calibrate(Stack(), batches()), batches())
+
+
+def error(model, original, **inputs):
+    return ((model(**inputs) - original(**inputs)).norm() / original(**inputs).norm()).item()
+
+
+class Repeating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(16)
+
+    def forward(self, x):
+        return torch.cat([self.norm(x * scale) for scale in (1, 2, 4)])
+
+
+def test_a_norm_that_runs_several_times_is_fitted_to_every_call():
+    x = joined(batches())
+    found, right = dyt.calibrate(Repeating(), [{"x": x}])(x), Repeating()(x)
+    torch.testing.assert_close(found.mean((0, 1)), right.mean((0, 1)), atol=0.01, rtol=0)
+    assert found.std().item() == pytest.approx(right.std().item(), rel=0.06)
+
+
+def test_a_block_that_runs_twelve_times_keeps_the_size_of_its_output():
+    torch.manual_seed(1)
+    config = transformers.AlbertConfig(
+        vocab_size=32, embedding_size=8, initializer_range=0.1, **SIZE
+    )
+    original, ids = transformers.AlbertModel(config).eval(), torch.randint(32, (2, 8, 16))
+    model = dyt.calibrate(copy.deepcopy(original), [{"input_ids": ids[0]}])
+    assert 0.67 < model(ids[1])[0].std() / original(ids[1])[0].std() < 1.5
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.large, self.last = (nn.LayerNorm(16) for _ in range(3))
+
+    def forward(self, x):
+        return self.last(3 * self.large(x) if x.std() > 20 else self.small(x))
+
+
+def test_the_order_of_the_batches_changes_nothing_and_a_rare_branch_is_found():
+    data = [*batches(150), {"x": batches(1)[0]["x"] * 20}]
+    forward, backward = (dyt.calibrate(Branching(), order) for order in (data, data[::-1]))
+    assert all(type(layer) is dyt.DyT for layer in forward.children())
+    torch.testing.assert_close(forward.state_dict(), backward.state_dict(), rtol=0, atol=0)
+
+
+def test_a_norm_after_two_branches_is_fitted_to_both():
+    data = [*batches(2), *({"x": batch["x"] * 20} for batch in batches(2))]
+    model = dyt.calibrate(Branching(), data)
+    assert torch.cat([model(**b) for b in data]).std().item() == pytest.approx(1, abs=0.12)
+
+
+def test_late_batches_count_as_much_as_early_ones():
+    data = [{"input": batch["x"] + 4 * (i >= 40)} for i, batch in enumerate(batches(80))]
+    model = dyt.calibrate(nn.Sequential(nn.LayerNorm(16)), iter(data))
+    assert torch.cat([model(**batch) for batch in data]).mean().abs() < 0.2
+
+
+def test_a_norm_that_no_batch_reaches_is_an_error_unless_kept():
+    model = Branching()
+    with pytest.raises(ValueError, match=r"no batch reaches large.*keep=\['large'\]"):
+        dyt.calibrate(model, batches())
+    assert type(model.small) is nn.LayerNorm
+    assert type(dyt.calibrate(model, batches(), keep="large").small) is dyt.DyT
+
+
+def test_the_idle_part_of_a_stock_model_stays_and_is_named(caplog):
+    config = transformers.BertConfig(
+        vocab_size=32, num_hidden_layers=1, is_decoder=True, add_cross_attention=True, **SIZE
+    )
+    model = dyt.calibrate(transformers.BertModel(config), [{"input_ids": torch.arange(32)[None]}])
+    left = [name for name, module in model.named_modules() if type(module) is nn.LayerNorm]
+    assert left == ["encoder.layer.0.crossattention.output.LayerNorm"]
+    assert left[0] in caplog.text
+
+
+def test_an_expert_that_gets_no_token_stays():
+    model = dyt.calibrate(Experts(), [{"x": batch["x"].abs()} for batch in batches()])
+    assert [type(expert) for expert in model.experts] == [nn.LayerNorm, dyt.DyT]
+
+
+class Remembering(Stack):
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.notes = where, types.SimpleNamespace()
+        self.register_buffer("kept", torch.zeros(4, 12, 16), persistent=False)
+
+    def forward(self, x):
+        holder = {"local": types.SimpleNamespace(), "object": self.notes}.get(self.where, self)
+        for norm, linear in zip(self.norms, self.linears, strict=True):
+            if self.where == "buffer":
+                self.kept.copy_(x)
+            else:
+                holder.kept = x
+            x = linear(norm(x)) + holder.kept
+        return x
+
+
+@pytest.mark.parametrize("where", ["module", "object", "buffer"])
+def test_a_tensor_kept_on_a_module_gives_the_fit_of_a_local_variable(where):
+    found, right = (dyt.calibrate(Remembering(w), batches()) for w in (where, "local"))
+    torch.testing.assert_close(found.state_dict(), right.state_dict())
+    assert not found.kept.any()
+
+
+def test_weights_that_a_forward_pass_rescales_are_put_back():
+    config = transformers.RwkvConfig(
+        vocab_size=32, hidden_size=16, num_hidden_layers=2, rescale_every=1
+    )
+    model = transformers.RwkvModel(config)
+    before = {name: p.clone() for name, p in model.named_parameters() if "ln" not in name}
+    for call in (dyt.probe, dyt.calibrate):
+        call(model, [{"input_ids": torch.arange(16).view(2, 8)}])
+        assert all(torch.equal(model.get_parameter(name), p) for name, p in before.items())
+        assert not model.layers_are_rescaled
+
+
+def test_the_plain_swap_is_returned_where_it_is_closer():
+    class Faint(nn.Module):
+        """Only a token whose mean passes 1 changes the output, and the swap gives none."""
+
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(16)
+
+        def forward(self, x):
+            return 1 + (self.norm(x).mean(dim=-1, keepdim=True).abs() - 1).relu()
+
+    x = joined(batches()).flatten(0, 1)
+    x[0] += 1000
+    model = dyt.calibrate(Faint(), [{"x": x}])
+    assert error(model, Faint(), x=x) == 0
+    assert model.norm.alpha == 0.5
+
+
+def test_a_few_large_tokens_among_many_alike_do_not_come_out_too_large():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(32, generator=generator) + 0.02 * torch.randn(2, 400, 32, generator=generator)
+    x[:, :12] = 6 * torch.randn(2, 12, 32, generator=generator)
+    original = nn.Sequential(nn.LayerNorm(32))
+    model = dyt.calibrate(copy.deepcopy(original), [{"input": x[0]}])
+    swap = nn.Sequential(dyt.DyT(32))
+    assert error(model, original, input=x[1]) < 0.6 * error(swap, original, input=x[1])

@@ -185,7 +185,7 @@ def test_quality_matches_the_models_own_loss_and_names_the_worst_example():
     measures = quality["measures"]
     assert measures["divergence"]["mean"] == pytest.approx(divergences.mean().item(), rel=1e-3)
     assert measures["divergence"]["worst"] == pytest.approx(divergences.max().item(), rel=1e-3)
-    assert quality["worst_examples"][0]["example"] == "abcdefgh"[divergences.argmax()]
+    assert quality["worst_examples"][0][1] == "abcdefgh"[divergences.argmax()]
     loss = student(**batch, labels=batch["input_ids"]).loss.item()
     assert measures["loss"]["mean"] == pytest.approx(loss, rel=1e-5)
 
