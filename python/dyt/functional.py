@@ -84,9 +84,9 @@ def add_dyt(
         `(dyt(x + residual, ...), x + residual)`.
 
     Raises:
-        TypeError: An argument is no tensor, or the dtypes do not mix.
-        ValueError: A shape or a device does not match, or the squash is unknown.
-        RuntimeError: A tensor's storage was released.
+        TypeError: As for `dyt.functional.dyt`.
+        ValueError: The same, or `residual` has another shape or device than `x`.
+        RuntimeError: As for `dyt.functional.dyt`.
 
     Examples:
         >>> import torch, dyt

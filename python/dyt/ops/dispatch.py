@@ -29,16 +29,6 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _kernel_may_run(x: Tensor, squash: str) -> bool:
-    """Whether x has a kernel, and nothing that watches torch's operations would miss the call."""
-    return (
-        type(x) in PLAIN_TYPES
-        and not is_dynamo_compiling()
-        and not is_watched()
-        and (x.is_cpu or (x.is_cuda and trusted(x, squash)))
-    )
-
-
 def _operator_may_run(x: Tensor, *others: Tensor | None) -> bool:
     if not is_compiling() or _is_exporting() or _are_functorch_transforms_active():
         return False
@@ -76,7 +66,9 @@ def apply(
     shift: Tensor | None,
     form: Form,
 ) -> Tensor:
-    if _kernel_may_run(x, form[2]):
+    # Written out here and below, since a call would cost 1% of a small layer's time.
+    plain = type(x) in PLAIN_TYPES and not is_dynamo_compiling() and not is_watched()
+    if plain and (x.is_cpu or (x.is_cuda and trusted(x, form[2]))):
         y = kernel_forward(x, alpha, weight, bias, shift, form)
         if y is not None:
             if is_grad_enabled():
@@ -113,7 +105,8 @@ def apply_to_sum(
     shift: Tensor | None,
     form: Form,
 ) -> tuple[Tensor, Tensor]:
-    if _kernel_may_run(x, form[2]) and _kernel_may_run(residual, form[2]):
+    plain = type(x) in PLAIN_TYPES and not is_dynamo_compiling() and not is_watched()
+    if plain and (x.is_cpu or (x.is_cuda and trusted(x, form[2]))):
         both = kernel_add_forward(residual, x, alpha, weight, bias, shift, form)
         if both is not None:
             y, total = both

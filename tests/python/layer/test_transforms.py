@@ -98,6 +98,13 @@ def test_add_dyt_compiles(affine):
     assert_matches(layer, torch.randn(5, 6), call=compiled)
 
 
+def test_a_parametrised_layer_compiles():
+    layer, x = dyt.DyT(4), torch.randn(2, 4)
+    torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Sigmoid())
+    found = torch.compile(layer, fullgraph=True, backend="eager")(x)
+    torch.testing.assert_close(found, torch.sigmoid(torch.tensor(1.0)) * torch.tanh(x / 2))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("first", [False, True])
 def test_export_gives_standard_operators(strict, first):
