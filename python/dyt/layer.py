@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, cast
 
@@ -64,6 +65,12 @@ def _as_shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
 
 def _one_like(alpha: Tensor) -> Tensor:
     return torch.ones((), dtype=alpha.dtype, device=alpha.device)
+
+
+def _is_in_strict_load() -> bool:
+    """`load_state_dict` tells every module that it is strict, so its own argument is read."""
+    code = nn.Module.load_state_dict.__code__
+    return any(f.f_code is code and f.f_locals["strict"] for f, _ in traceback.walk_stack(None))
 
 
 class DyT(nn.Module):
@@ -155,17 +162,16 @@ class DyT(nn.Module):
         super().__setstate__({"init_shift": None, **state})  # older pickles lack it
         self.eps = state["eps"]
 
-    def start_at(self, alpha: float, weight: float = 1.0, *, keep_gain: bool = False) -> None:
+    def start_at(self, alpha: float, weight: float = 1.0) -> None:
         """Set the starting values, and reset the layer to them.
 
         Args:
             alpha: The starting value of `alpha`.
             weight: The starting value of `weight`. A layer without one keeps any value but 1 as
                 the constant `gain`, a buffer.
-            keep_gain: Keep a 1 too, so that the state dict's keys do not depend on the value.
         """
         self.init_alpha, self.init_weight = float(alpha), float(weight)
-        has_gain = self.weight is None and (keep_gain or weight != 1)
+        has_gain = self.weight is None and weight != 1
         self.gain = _one_like(self.alpha) if has_gain else None
         self.reset_parameters()
 
@@ -231,14 +237,15 @@ class DyT(nn.Module):
             if isinstance(state_dict.get(key), Tensor) and state_dict[key].dim() == 0:
                 state_dict[key] = state_dict[key].reshape(1)
         if self.weight is None and isinstance(state_dict.get(prefix + "alpha"), Tensor):
-            self._match_gain(state_dict, prefix)
+            self._match_gain(state_dict, prefix, metadata=args[0])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _match_gain(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """No `gain` means a gain of 1, in the layer as in the state dict."""
+    def _match_gain(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+        """No `gain` means a gain of 1, unless the parameters are loaded alone, as from an EMA."""
         stored = state_dict.get(prefix + "gain")
         if stored is None and self.gain is not None:
-            state_dict[prefix + "gain"] = _one_like(state_dict[prefix + "alpha"])
+            if "version" in metadata or _is_in_strict_load():
+                state_dict[prefix + "gain"] = _one_like(state_dict[prefix + "alpha"])
         elif self.gain is None and isinstance(stored, Tensor) and stored.numel() == 1:
             self.gain = _one_like(self.alpha)
             self.init_weight = 1.0 if stored.is_meta else float(stored)

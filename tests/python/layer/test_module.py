@@ -56,11 +56,10 @@ def weightless(*start, **options):
     return layer
 
 
-def test_a_gain_of_1_is_kept_only_on_request():
+def test_a_gain_of_1_is_not_stored():
     assert shapes(weightless(0.5)) == {"alpha": (1,)}
-    assert shapes(weightless(0.5, keep_gain=True)) == {"alpha": (1,), "gain": ()}
     affine = dyt.DyT(4)
-    affine.start_at(0.5, 3, keep_gain=True)
+    affine.start_at(0.5, 3)
     assert "gain" not in shapes(affine)
 
 
@@ -76,6 +75,14 @@ def test_a_state_dict_without_the_layer_leaves_its_gain():
     layer = weightless(0.2, 3)
     assert layer.load_state_dict({}, strict=False).missing_keys == ["alpha", "gain"]
     assert layer.gain == 3
+
+
+def test_parameters_loaded_alone_leave_the_gain_and_a_whole_plain_dict_sets_it():
+    layer = weightless(0.2, 3)
+    layer.load_state_dict({"alpha": torch.tensor([0.7])}, strict=False)
+    assert layer.gain == 3
+    layer.load_state_dict({"alpha": torch.tensor([0.7])})
+    assert layer.gain == 1
 
 
 def test_a_layer_with_a_weight_takes_no_gain():
