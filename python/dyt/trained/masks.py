@@ -45,7 +45,7 @@ class Masks(dict[str, Tensor]):
     def layouts(self, shape: Shape) -> dict[Layout, Tensor]:
         """Each layout that the sizes allow, with its flags."""
         found = {}
-        for name, i, j in itertools.product(self, *[range(len(shape))] * 2):
+        for name, i, j in itertools.product(self, range(len(shape)), range(len(shape))):
             for form in ("by_example", "by_position") if i == j else ("start", "end", "frames"):
                 layout = Layout(name, i, j, form)
                 if (flags := self.flags(layout, shape)) is not None and not flags.all():

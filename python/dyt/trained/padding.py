@@ -162,7 +162,9 @@ class _Measurement:
             exactly = "donot_use_mm_for_euclid_dist"
             parts = (torch.cdist(part, new, compute_mode=exactly) for part in old.split(1024))
             new = new[torch.cat([distances.argmin(dim=1) for distances in parts])]
-        change = ((old - new).norm(dim=1) / (old.norm(dim=1) + new.norm(dim=1))).nan_to_num(0)
+        change: Tensor = ((old - new).norm(dim=1) / (old.norm(dim=1) + new.norm(dim=1))).nan_to_num(
+            0
+        )
         return change.where(change > self._rounding, 0)
 
     def unchanged(self, call: Call, shape: Shape) -> Tensor | None:

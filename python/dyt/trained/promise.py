@@ -54,7 +54,7 @@ class _NothingToCompare(Exception):
 
 def _errors(model: nn.Module, batches: list[Batch], candidates: list[Layers]) -> Tensor:
     """For each candidate, each measure's mean: over the batches, and over variations as well."""
-    rows = []
+    rows: list[Tensor] = []
     for batch in [*batches, *_unlike(model, batches[0])]:
         try:
             with warnings.catch_warnings():
