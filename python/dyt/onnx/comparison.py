@@ -60,8 +60,8 @@ def _at_real_tokens(outputs: tuple[Tensor, Tensor], masks: list[Tensor]) -> list
     fitting = [m for m in masks if m.shape == shape] or [m.T for m in masks if m.T.shape == shape]
     if fitting:
         return [output[torch.stack(fitting).all(dim=0)] for output in outputs]
-    if padded := [mask for mask in masks if mask.shape[:1] == shape[:1] and not mask[:, 0].all()]:
-        return [output[padded[0][:, 0]] for output in outputs]  # It may pool the left padding.
+    if not all(mask[:, 0].all() for mask in masks):  # A pooled output may read the left padding.
+        return [output.flatten()[:0] for output in outputs]
     return list(outputs)
 
 

@@ -75,6 +75,15 @@ def _save_limited(exported: Any, limits: list[Any], path: Path) -> None:
     save(exported, path)
 
 
+def _with_pad_tokens(model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A classifier on a language model finds the last real token by its id, not by the mask."""
+    pad = getattr(getattr(model, "config", None), "pad_token_id", None)
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if pad is None or ids is None or mask is None or ids.shape != mask.shape:
+        return inputs
+    return inputs | {"input_ids": ids.masked_fill(mask == 0, pad)}
+
+
 class _Check:
     def __init__(self, flat: Flat, sizes: Sizes, runner: Runner) -> None:
         self._flat, self._sizes, self.runner = flat, sizes, runner
@@ -124,7 +133,10 @@ class _Check:
         """The example, then each variation that the file declares and the model accepts."""
         tensors, example = self._flat.tensors, self._sizes.example
         yield self._flat.trial(tensors)
-        unlike = [(f"the example with {kind}", x) for kind, x in variations(tensors, ())]
+        unlike = [
+            (f"the example with {kind}", _with_pad_tokens(self._flat.model, inputs))
+            for kind, inputs in variations(tensors, ())
+        ]
         for axis, size in example.items():
             for other in {1, size + size // 2 + 1} - {size}:
                 if self._is_affordable(point := example | {axis: other}):

@@ -7,7 +7,7 @@ import transformers
 from layer_oracle import random_layer
 from onnx_sessions import operators, run, session
 from torch import nn
-from trained_models import build, command
+from trained_models import SIZE, build, command
 
 import dyt
 import dyt.onnx
@@ -91,3 +91,17 @@ def test_a_padded_clip_gives_what_it_gives_alone(tmp_path):
     alone = model(inputs["input_values"][1:, :1200]).logits[0]
     found = run(session(tmp_path / "m.onnx", fused=False), inputs)[0][1, : len(alone)]
     torch.testing.assert_close(found, alone, rtol=1e-4, atol=1e-5)
+
+
+@torch.no_grad()
+def test_padding_with_nothing_to_attend_to_does_not_fail_a_right_file(tmp_path):
+    sizes = {"vocab_size": 32, "num_hidden_layers": 1, "num_key_value_heads": 1, **SIZE}
+    config = transformers.MistralConfig(**sizes, sliding_window=2, pad_token_id=0)
+    model = dyt.convert(transformers.MistralForSequenceClassification(config)).eval()
+    ids = torch.randint(1, 32, (2, 12))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    dyt.onnx.export(model, inputs, tmp_path / "m.onnx")
+    ids[0, :5] = ids[1, 5:] = 0
+    inputs["attention_mask"] = (ids != 0).long()
+    found = run(session(tmp_path / "m.onnx", fused=False), inputs)[0]
+    torch.testing.assert_close(found, model(**inputs).logits)
