@@ -23,10 +23,10 @@ def main(name: str = "distilbert/distilgpt2") -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     dyt.calibrate(model, [{"input_ids": batch} for batch in fitted])
     exact = copy.deepcopy(model).double()(held_out).logits
+    count = sum(row.reason is None for row in dyt.plan_fold(model))
+    folded = dyt.fold(copy.deepcopy(model))
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        plain = copy.deepcopy(model).to(dtype)
-        count = sum(row.reason is None for row in dyt.plan_fold(plain))
-        variants = plain, dyt.fold(copy.deepcopy(plain)), dyt.fold(copy.deepcopy(model)).to(dtype)
+        variants = (copy.deepcopy(m).to(dtype) for m in (model, folded))
         errors = ((m(held_out).logits - exact).norm() / exact.norm() for m in variants)
         cells = [str(dtype).removeprefix("torch."), str(count), *(f"{e:.2g}" for e in errors)]
         print(f"| {' | '.join(cells)} |")

@@ -13,10 +13,11 @@ from torch import nn
 from dyt.layer import DyT
 from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.embedding_scale import ATTRIBUTE
+from dyt.surgery.fold_guards import is_folded
 from dyt.surgery.made_up_inputs import comes_from
 
 KEY = "dyt"
-VERSION = 2  # the newest; a record with no added biases is written as version 1
+VERSION = 3  # the newest; a record is written in the oldest version that can hold it
 # Each library stops at a value that it does not know under these keys, and prints it.
 TRANSFORMERS_GUARD = "transformers_weights"
 DIFFUSERS_GUARD = "quantization_config"
@@ -49,6 +50,8 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
         "embedding_scales": scales,
         "parts": parts,
     }
+    if folded := [name for name, module in model.named_modules() if is_folded(module)]:
+        return record | {"version": 3, "added_biases": biases, "folded": folded}
     return record | {"version": 2, "added_biases": biases} if biases else record
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from dyt.layer import DyT
 from dyt.surgery.added_bias import add_bias, takes_bias
+from dyt.surgery.fold_guards import mark_folded
 from dyt.surgery.record import VERSION
 from dyt.surgery.replacement import swap
 from dyt.surgery.scaled_tables import add_scales
@@ -53,9 +54,10 @@ def validate(record: Any, source: str) -> None:
     for name, scale in record["embedding_scales"].items():
         is_number = isinstance(scale, (int, float)) and math.isfinite(scale)
         require(is_number, f"the scale of {name} is {scale!r}")
-    biases = record.get("added_biases", [] if version == 1 else None)
-    are_names = isinstance(biases, list) and all(isinstance(name, str) for name in biases)
-    require(are_names, f"added_biases is {biases!r}")
+    for field, since in (("added_biases", 2), ("folded", 3)):
+        names = record.get(field, [] if version < since else None)
+        are_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        require(are_names, f"{field} is {names!r}")
 
 
 def restore(model: nn.Module, record: dict[str, Any]) -> list[nn.Module]:
@@ -90,6 +92,8 @@ def restore(model: nn.Module, record: dict[str, Any]) -> list[nn.Module]:
                 f"the DyT record adds a bias to {name}, but that is a {type(linear).__name__}"
             )
         add_bias(linear)
+    for name in filter(None, map(locate, record.get("folded", record.get("added_biases", [])))):
+        mark_folded(part.get_submodule(name))
     return added
 
 

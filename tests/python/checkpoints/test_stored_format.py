@@ -76,7 +76,8 @@ def test_a_config_saved_again_by_a_windows_editor_still_loads(folder, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "version 3, newer than .* upgrade dyt"),
+        ({"version": 4}, "version 4, newer than .* upgrade dyt"),
+        ({"version": 3, "added_biases": []}, "damaged: folded"),
         ({"version": 2}, "damaged: added_biases"),
         ({"version": 2, "added_biases": [1]}, "damaged: added_biases"),
         ({"version": 2, "added_biases": ["model.layers"]}, "adds a bias to model.layers"),

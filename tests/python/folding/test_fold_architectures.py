@@ -150,16 +150,17 @@ def record_in(folder):
     return json.loads((folder / "config.json").read_text())["dyt"]
 
 
-def test_only_added_biases_need_version_2_and_they_last_through_a_second_save(folded, tmp_path):
+def test_a_fold_needs_version_3_and_its_added_biases_last_through_a_second_save(folded, tmp_path):
     readers = ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"]
-    assert record_in(tmp_path)["version"] == 2
+    assert record_in(tmp_path)["version"] == 3
     assert record_in(tmp_path)["added_biases"] == [f"model.layers.0.{n}_proj" for n in readers]
     dyt.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
     restored = dyt.from_pretrained(tmp_path / "again")
     torch.testing.assert_close(restored.state_dict(), folded.state_dict(), rtol=0, atol=0)
 
-    dyt.fold(dyt.convert(tiny_llama())).save_pretrained(tmp_path / "no-bias")
-    assert record_in(tmp_path / "no-bias")["version"] == 1
+    dyt.fold(dyt.convert(tiny_llama(num_hidden_layers=1))).save_pretrained(tmp_path / "no-bias")
+    assert record_in(tmp_path / "no-bias")["added_biases"] == []
+    assert record_in(tmp_path / "no-bias")["folded"] == record_in(tmp_path / "again")["folded"]
 
 
 def test_the_base_of_a_folded_model_loads_alone(folded, tmp_path):
@@ -183,7 +184,7 @@ def test_a_folded_layer_refuses_an_adapter_however_the_model_was_kept(tmp_path):
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     dyt.fold(model).save_pretrained(tmp_path / "model")
     kept = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
-    for version in kept:
+    for version in [*kept, dyt.from_pretrained(tmp_path / "model")]:
         with pytest.raises(ValueError, match="merge it, and then fold"):
             peft.PeftModel.from_pretrained(version, tmp_path / "adapter")
     with pytest.raises(ValueError, match="merge it, and then fold"):
