@@ -55,5 +55,5 @@ def test_the_gain_of_folding_is_timed_beside_a_control(script, monkeypatch, tmp_
 def test_the_error_of_folding_is_near_each_dtypes_own(script, tmp_path, capsys):
     script("fold_error").main(str(trained_models.save("llama", tmp_path)))
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
-    folded = {dtype: float(error) for dtype, _, _, error, _ in rows}
+    folded = {dtype: float(error) for dtype, _, _, error in rows}
     assert 0 < folded["float32"] < 1e-4 < folded["float16"] < folded["bfloat16"] < 0.1
