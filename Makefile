@@ -33,6 +33,7 @@ lint: .venv/dev.stamp
 	clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
+	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 	.venv/bin/mypy python/dyt $(wildcard tools/*.py benchmarks/*.py examples/*.py studies/*/*.py)
 	tools/clang-tidy.sh
 
@@ -40,7 +41,7 @@ format: .venv/dev.stamp
 	clang-format -i $(CXX_FILES)
 	.venv/bin/ruff format
 
-# Measures everything in docs/performance.md again. Needs Google Benchmark and an idle machine.
+# Measures everything in docs/measurements/speed.md again. Needs Google Benchmark and an idle machine.
 bench: .venv/dev.stamp .venv/dyt.stamp
 	benchmarks/run.sh
 
@@ -50,7 +51,7 @@ sweep: .venv/dyt.stamp
 	.venv/bin/cmake --build $(BUILD) --target squash_test
 	$(BUILD)/tests/cpp/squash_test --gtest_also_run_disabled_tests --gtest_filter='*EveryFloat*'
 
-# On a machine with a GPU, with what is installed there and no network. See docs/cuda.md.
+# On a machine with a GPU, with what is installed there and no network. See docs/guides/run-on-a-gpu.md.
 gpu-check:
 	PYTHON=$(PYTHON) tools/gpu-check.sh
 

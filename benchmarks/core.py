@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from dataclasses import asdict
 
-from dyt.bench.timing import quartiles
+from dyt.common.timing import quartiles
 
 TURNS = 3
 OPTIONS = (

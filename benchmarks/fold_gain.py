@@ -1,4 +1,4 @@
-"""Times DyT layers and whole models before and after dyt.fold, for docs/folding.md.
+"""Times DyT layers and whole models before and after dyt.fold, for docs/guides/fold.md.
 
 Usage: python benchmarks/fold_gain.py {layer,models,onnx} [RESULTS.json]
 """
@@ -19,7 +19,7 @@ import dyt
 from dyt.bench.models import build, example_inputs
 from dyt.bench.peers import onnx_options
 from dyt.bench.results import Row, as_json, compare
-from dyt.bench.timing import Job
+from dyt.common.timing import Job
 
 ROUNDS = 31
 SHAPES = ((1, 768), (197, 768), (2048, 768))

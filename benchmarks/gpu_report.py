@@ -1,11 +1,11 @@
-"""Rewrite the tables of docs/cuda.md from benchmarks/results/gpu.json.
+"""Rewrite the tables of docs/guides/run-on-a-gpu.md from benchmarks/results/gpu.json.
 
 That file is a copy of the one that `make gpu-check` leaves in build/gpu/bench.json.
 """
 
 from report import ROOT, Json, filled, load, ratio, table, time
 
-PAGE = ROOT / "docs/cuda.md"
+PAGE = ROOT / "docs/guides/run-on-a-gpu.md"
 
 
 def targets(results: Json) -> str:

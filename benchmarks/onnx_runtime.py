@@ -26,7 +26,7 @@ import dyt
 import dyt.onnx
 from dyt.bench.peers import onnx_options
 from dyt.bench.results import Row, as_json, compare, using_threads
-from dyt.bench.timing import Job
+from dyt.common.timing import Job
 
 THREADS = (1, 2)
 ROUNDS = 25

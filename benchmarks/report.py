@@ -1,4 +1,4 @@
-"""Rewrite the tables and the chart of docs/performance.md from benchmarks/results."""
+"""Rewrite the tables and the chart of docs/measurements/speed.md from benchmarks/results."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs/performance.md"
+PAGE = ROOT / "docs/measurements/speed.md"
 CHART = ROOT / "docs/images/speed.png"
 MODELS = {
     "llama": "2 blocks of LLaMA-7B",

@@ -1,4 +1,4 @@
-// The nodes of version 1 of the domain "dyt", which docs/onnx.md specifies:
+// The nodes of version 1 of the domain "dyt", which docs/guides/export-to-onnx.md specifies:
 //
 //     y      = DyT   (x, alpha, weight, bias, shift)
 //     y, sum = AddDyT(x, alpha, weight, bias, shift, residual, x_bias)

@@ -3,18 +3,18 @@
 from dyt import functional
 from dyt._core import version as __version__
 from dyt._core.layer import backend
-from dyt.hub import from_pretrained
+from dyt.folding.folding import fold
+from dyt.folding.planning import plan_fold
+from dyt.hub.loading import from_pretrained
 from dyt.layer import DyT
-from dyt.surgery.conversion import convert
-from dyt.surgery.fold_planning import plan_fold
-from dyt.surgery.folding import fold
-from dyt.surgery.planning import init_alpha, plan
-from dyt.trained.calibration import calibrate
-from dyt.trained.distillation import distill
-from dyt.trained.probing import probe
+from dyt.post_training.calibration import calibrate
+from dyt.post_training.distillation import distill
+from dyt.post_training.probing import probe
+from dyt.training.conversion import convert
 from dyt.training.decay import exempt_from_decay, param_groups
 from dyt.training.diagnosis import check
 from dyt.training.monitoring import Monitor
+from dyt.training.planning import init_alpha, plan
 
 __all__ = [
     "DyT",

@@ -22,14 +22,14 @@ from torch import nn
 
 import dyt
 from dyt.bench.results import processor_name
-from dyt.cli.conversion import Conversion
+from dyt.cli.convert.steps import Conversion
 from dyt.cli.workspace import Workspace
+from dyt.common.dtypes import fast_dtype
+from dyt.common.files import write_json
 from dyt.data.datasets import Labelled, RunningText, Texts, shuffled
 from dyt.data.sampling import sample_text
 from dyt.data.text_files import read_texts
-from dyt.report.page import write_json
-from dyt.trained.distillation import Step
-from dyt.trained.precision import fast_dtype
+from dyt.post_training.distillation import Step
 
 VERSION = 1
 _UNUSED_SEED = 2**40  # A run's seeds are its step counts.

@@ -1,4 +1,4 @@
-"""Rewrites the tables of results in docs/trained-models.md from the files in results/."""
+"""Rewrites the tables of the manual from the files in results/."""
 
 from __future__ import annotations
 
@@ -97,7 +97,9 @@ def section(runs: list[dict[str, Any]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_HERE / "results")
-    parser.add_argument("--page", type=Path, default=_HERE.parents[1] / "docs/trained-models.md")
+    parser.add_argument(
+        "--page", type=Path, default=_HERE.parents[1] / "docs/guides/convert-a-trained-model.md"
+    )
     arguments = parser.parse_args()
 
     models: dict[str, list[dict[str, Any]]] = {}

@@ -1,4 +1,4 @@
-"""Reads the study's public data sets. docs/results.md says where each comes from."""
+"""Reads the study's public data sets. docs/measurements/training.md says where each comes from."""
 
 from __future__ import annotations
 

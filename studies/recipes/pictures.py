@@ -1,4 +1,4 @@
-"""Draws the pictures of docs/results.md."""
+"""Draws the pictures of docs/measurements/training.md."""
 
 from __future__ import annotations
 

@@ -84,7 +84,9 @@ def _positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--data", type=Path, required=True, help="see docs/results.md")
+    parser.add_argument(
+        "--data", type=Path, required=True, help="see docs/measurements/training.md"
+    )
     parser.add_argument("--results", type=Path, default=records.FOLDER, metavar="FOLDER")
     parser.add_argument("--seeds", type=_positive, nargs="+", default=SEEDS)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

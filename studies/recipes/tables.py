@@ -1,4 +1,4 @@
-"""Rewrites the tables and pictures of docs/results.md from the files in results/."""
+"""Rewrites the tables and pictures of docs/measurements/training.md from the files in results/."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import records
 from catalogue import FAMILIES, STARTS
 from outcomes import Outcome, load
 
-_PAGE = Path(__file__).resolve().parents[2] / "docs/results.md"
+_PAGE = Path(__file__).resolve().parents[2] / "docs/measurements/training.md"
 # ViT-B's top-1 accuracy in the papers, where LayerNorm has 82.3.
 _SQUASHES = {
     "auto": ("tanh", "82.5"),

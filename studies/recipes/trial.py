@@ -58,7 +58,7 @@ class Trial:
             if isinstance(module, dyt.DyT):
                 values[name] = [_rounded(module.init_alpha), _rounded(module.init_weight)]
             elif isinstance(module, EmbeddingScale):
-                values[name] = [_rounded(module.init_scale)]
+                values[name] = [_rounded(module.init_scale or 0)]
         return values
 
     def run(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import dyt
 from dyt._core import layer as kernel
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
-from dyt.bench.timing import Job, clock_for
+from dyt.common.timing import Job, clock_for
 
 DTYPE = torch.bfloat16
 LARGE, SMALL = (8192, 4096), (1024, 4096)

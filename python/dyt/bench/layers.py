@@ -10,7 +10,7 @@ import dyt
 from dyt._core.layer import set_huge_pages
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
-from dyt.bench.timing import Job
+from dyt.common.timing import Job
 
 DTYPES = (torch.float32, torch.bfloat16)
 SHAPES = ((1, 768), (1, 4096), (197, 768), (2048, 768), (4096, 4096))

@@ -14,7 +14,7 @@ from torch.nn import functional
 import dyt
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
-from dyt.bench.timing import Job, clock_for
+from dyt.common.timing import Job, clock_for
 
 DTYPE = torch.bfloat16
 ROUNDS = 7

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.analysis.norms import find_norms
 from dyt.bench.results import Row, compare
-from dyt.bench.timing import Job
-from dyt.hub import without_loader_keys
-from dyt.surgery import find_norms, make_dyt, replace_norms
+from dyt.common.timing import Job
+from dyt.hub.loading import without_loader_keys
+from dyt.hub.record import replace_norms
+from dyt.surgery.replacement import make_dyt
 
 ROUNDS = 11
 TOKENS = 128  # in a text model's input

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.bench.timing import Job
+from dyt.common.timing import Job
 
 
 class FourLineDyT(nn.Module):

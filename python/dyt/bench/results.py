@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import dyt
-from dyt.bench.timing import Clock, Estimate, Job, interleave, quartiles, speedup
+from dyt.common.timing import Clock, Estimate, Job, interleave, quartiles, speedup
 
 FORMAT_VERSION = 1
 

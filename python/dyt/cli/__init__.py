@@ -6,8 +6,8 @@ import typer
 
 import dyt
 from dyt.cli.bench import bench
-from dyt.cli.convert import convert
-from dyt.cli.export import export
+from dyt.cli.convert.command import convert
+from dyt.cli.export.command import export
 from dyt.cli.info import info
 from dyt.cli.probe import probe
 

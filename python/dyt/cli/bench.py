@@ -16,8 +16,8 @@ from rich.text import Text
 
 from dyt.bench import layers, models
 from dyt.bench.results import Row, as_json, using_threads
-from dyt.bench.timing import Estimate
 from dyt.cli.errors import one_line_errors
+from dyt.common.timing import Estimate
 
 
 class Dtype(str, Enum):

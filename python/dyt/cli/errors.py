@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import typer
 
-from dyt.report.tables import printable
+from dyt.common.tables import printable
 
 USE_PYTHON = "load it yourself, and use dyt.probe, dyt.calibrate and dyt.distill"
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")

@@ -6,6 +6,7 @@ import torch
 
 import dyt
 from dyt._core.layer import backends, cuda_architectures
+from dyt.common.tables import Table
 from dyt.ops import first_use
 
 
@@ -28,7 +29,7 @@ def _cuda_status() -> str:
 
 def info() -> None:
     """Show the versions, and which kernels are in use."""
-    for name, value in (
+    rows = (
         ("dyt", dyt.__version__),
         ("torch", torch.__version__),
         ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
@@ -38,5 +39,5 @@ def info() -> None:
         ("cuda build", cuda_architectures() or "none"),
         ("cuda path", _cuda_status()),
         ("other devices", "the plain formula, in torch operations"),
-    ):
-        print(f"{name:<15}{value}")
+    )
+    print(Table((), rows, numeric=False))

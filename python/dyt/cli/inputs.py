@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from dyt.analysis.batches import sent_to
 from dyt.cli.errors import CommandError
 from dyt.cli.models import Subject, choose_device, load
 from dyt.cli.progress import say
 from dyt.data.datasets import Dataset, Inputs, Labelled, Media, RunningText, Texts
 from dyt.data.files import find_files, fingerprint
 from dyt.data.text_files import read_texts
-from dyt.trained.batches import sent_to
 
 # Tokens and pictures in a batch. On a CPU many small steps teach more than a few large ones.
 _CPU_BATCH = (512, 4)

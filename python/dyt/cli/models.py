@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from dyt.cli.errors import USE_PYTHON, CommandError, causes, resource_problem, statuses
 from dyt.cli.memory import require_memory
 from dyt.cli.source import load_weights, optional_file
-from dyt.hub import without_loader_keys
+from dyt.hub.loading import without_loader_keys
 
 if TYPE_CHECKING:
     from dyt.cli.sentence_modules import SentenceModules

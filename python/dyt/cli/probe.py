@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 import dyt
+from dyt.analysis.batches import Batch
 from dyt.cli import options
 from dyt.cli.errors import one_line_errors
 from dyt.cli.progress import say, stage
-from dyt.trained.batches import Batch
 
 _MARKER = "probe.json"
 _COPIES_IN_MEMORY = 1.3
@@ -47,7 +47,8 @@ def probe(
         source = describe_data(data)
         record = {**result.to_dict(), **subject.origin, "data": source}
         if workspace:
-            from dyt.report.page import write_json, write_report
+            from dyt.common.files import write_json
+            from dyt.report.page import write_report
 
             write_json(workspace.result / _MARKER, record)
             with stage("Drawing") as update:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tqdm import tqdm
 
-from dyt.report.tables import printable
+from dyt.common.tables import printable
 
 _LOG_EVERY_SECONDS = 15
 

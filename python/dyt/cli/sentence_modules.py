@@ -10,12 +10,12 @@ from sentence_transformers.base.modules import InputModule, Module, Transformer
 from sentence_transformers.util import import_from_string
 from torch import Tensor, nn
 
+from dyt.analysis.batches import Batch
+from dyt.analysis.outputs import Pooling
 from dyt.cli.errors import USE_PYTHON, CommandError
 from dyt.cli.source import optional_file
-from dyt.hub import without_loader_keys
-from dyt.report.page import write_json
-from dyt.trained.batches import Batch
-from dyt.trained.outputs import Pooling
+from dyt.common.files import write_json
+from dyt.hub.loading import without_loader_keys
 
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 # The loss of distillation knows three poolings. Any other is nearest to the mean.

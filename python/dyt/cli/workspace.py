@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import filelock
 
 from dyt.cli import manifest
 from dyt.cli.errors import CommandError
+from dyt.common.files import flush, replacing
 
 VERSION = 2
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
@@ -144,21 +144,13 @@ class Workspace:
     def damaged(self, name: str) -> CommandError:
         return CommandError(f"{self.folder / name} is damaged; delete {self.folder} to start again")
 
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        """A path to write to. The file takes its name only once it is whole."""
-        draft = self.result / f"{name}.draft"  # What is in there is cleared at the next start.
-        try:
-            yield draft
-            _flush(draft)
-            draft.replace(self.folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+    def writing(self, name: str) -> contextlib.AbstractContextManager[Path]:
+        return replacing(self.folder / name, self.result)  # which the next start clears
 
     def publish(self) -> None:
         manifest.write(self.result)
         for path in (*self.result.rglob("*"), self.result):
-            _flush(path)
+            flush(path)
         manifest.require_no_clash(self.output, self.result, self._check_output())
         try:
             if self.output.exists():
@@ -176,11 +168,3 @@ class Workspace:
             manifest.retire(self._replaced, self.output)
         else:
             self._replaced.rename(self.output)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

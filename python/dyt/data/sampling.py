@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dyt.common.dtypes import fast_dtype
 from dyt.data.builtin_text import BuiltinText
-from dyt.trained.precision import fast_dtype
 
 LENGTH = 128
 _PROMPT_TOKENS = 3

@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from dyt import _core
+from dyt.analysis.batches import check_model
 from dyt.onnx.files import staged
-from dyt.trained.batches import check_model
 
 __all__ = ["export", "library_path"]
 

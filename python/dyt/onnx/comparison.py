@@ -12,8 +12,8 @@ import torch
 from onnxscript import ir
 from torch import Tensor
 
-from dyt.surgery.checking import Trial
-from dyt.surgery.variations import PADDING_MASKS
+from dyt.analysis.checking import Trial
+from dyt.analysis.variations import PADDING_MASKS
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 

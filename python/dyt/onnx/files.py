@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from dyt.common.files import flush, replacing
 
 PRODUCER = "dyt"
 
@@ -32,18 +32,13 @@ def staged(path: Path) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             raise ValueError(f"{target} exists and is not a file; choose another name")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="dyt-", suffix=".partial", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         yield draft
-        for written in draft.parent.iterdir():
-            with written.open("rb") as file:
-                os.fsync(file.fileno())
-        replaces_ours = path.exists() and is_ours(path)
-        if weights_of(draft).exists():
+        is_whole = not weights_of(draft).exists()
+        leaves_old_weights = is_whole and path.exists() and is_ours(path)
+        if not is_whole:
+            flush(weights_of(draft))
             path.unlink(missing_ok=True)  # The old graph must never meet the new weights.
             weights_of(draft).replace(weights_of(path))
-            draft.replace(path)
-        else:
-            draft.replace(path)
-            if replaces_ours:
-                weights_of(path).unlink(missing_ok=True)
+    if leaves_old_weights:
+        weights_of(path).unlink(missing_ok=True)

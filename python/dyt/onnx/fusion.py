@@ -8,9 +8,9 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
+from dyt.analysis.variations import PADDING_MASKS
 from dyt.layer import DyT
 from dyt.ops.formula import Form
-from dyt.surgery.variations import PADDING_MASKS
 
 DOMAIN = "dyt"
 VERSION = 1

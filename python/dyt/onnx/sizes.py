@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from dyt.surgery.variations import PADDING_MASKS, with_size
+from dyt.analysis.variations import PADDING_MASKS, with_size
 
 Point = dict[sympy.Symbol, int]  # a size for each free axis
 _LARGEST = 1 << 24  # No axis is expected to be longer.

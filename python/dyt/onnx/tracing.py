@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from dyt._core import version
+from dyt.analysis.batches import run
+from dyt.analysis.checking import Trial
+from dyt.analysis.snapshot import Snapshot
+from dyt.common.modes import undisturbed, unfused
+from dyt.common.tensors import tensors_in
 from dyt.onnx import fusion
 from dyt.onnx.files import PRODUCER, weights_of
 from dyt.onnx.sizes import Sizes
 from dyt.ops.formula import stand_in
-from dyt.surgery.checking import Trial
-from dyt.surgery.dry_run import tensors_in
-from dyt.surgery.modes import undisturbed, unfused
-from dyt.surgery.snapshot import Snapshot
-from dyt.trained.batches import run
 
 Axes = Mapping[str, Mapping[int, str]]
 

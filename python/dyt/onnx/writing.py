@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.analysis.checking import Trial, guessing, require
+from dyt.analysis.variations import variations
 from dyt.onnx import library_path
 from dyt.onnx.comparison import Runner
 from dyt.onnx.files import weights_of
 from dyt.onnx.limits import enforce
 from dyt.onnx.sizes import Point, Sizes, holds
 from dyt.onnx.tracing import Axes, Flat, save, trace
-from dyt.surgery.checking import Trial, guessing, require
-from dyt.surgery.variations import variations
 
 # Of an output's largest value. Rounding costs about 1e-6, and a wrong graph far more than this.
 _TOLERANCE = 1e-3

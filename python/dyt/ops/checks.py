@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from dyt.common.dtypes import HALF_DTYPES
 from dyt.ops.formula import SQUASHES, Form
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-HALF_DTYPES = (torch.bfloat16, torch.float16)
 _DTYPES = (torch.float32, *HALF_DTYPES, torch.float64)
 
 

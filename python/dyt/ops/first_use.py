@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from dyt._core import layer as kernel
-from dyt.ops.checks import HALF_DTYPES, PLAIN_TYPES
+from dyt.common.dtypes import HALF_DTYPES
+from dyt.ops.checks import PLAIN_TYPES
 from dyt.ops.formula import SQUASHES, Form, formula
 
 _DTYPES = (torch.float32, *HALF_DTYPES)

@@ -12,8 +12,8 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dyt.report.tables import printable
-from dyt.trained.probing import NormCurve, Probe
+from dyt.common.tables import printable
+from dyt.post_training.probing import NormCurve, Probe
 
 TokenName = Callable[[int], str]
 

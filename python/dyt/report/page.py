@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import json
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
@@ -11,13 +10,10 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
+from dyt.common.tables import printable
+from dyt.post_training.probe_table import probe_table
+from dyt.post_training.probing import Probe
 from dyt.report import figures
-from dyt.report.tables import printable, probe_table
-from dyt.trained.probing import Probe
-
-
-def write_json(path: Path, values: object) -> None:
-    path.write_text(json.dumps(values, indent=1, allow_nan=False) + "\n", "utf-8")
 
 
 def write_report(

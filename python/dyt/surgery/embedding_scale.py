@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core import recipe
-from dyt.surgery.dry_run import storage_of
+from dyt.common.tensors import storage_of
 
 ATTRIBUTE = "dyt_scale"
 KEY = f"{ATTRIBUTE}.scale"

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from dyt.analysis.norms import Norm
 from dyt.layer import DyT
-from dyt.surgery.record import update_records
-from dyt.surgery.survey import Norm
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -57,17 +56,6 @@ def make_dyt(norm: Norm, *, alpha: float, squash: str = "tanh", bias: bool | Non
 def _trains(norm: Norm) -> bool:
     """A norm with no parameters of its own is frozen if its neighbour is."""
     return norm._neighbour.requires_grad or not isinstance(norm._neighbour, nn.Parameter)
-
-
-def replace_norms(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    """Puts each layer at the named path, and wherever else the module now there is registered.
-
-    All or nothing. Hooks move to the new layer, and the record that `save_pretrained` writes is
-    brought up to date.
-    """
-    refuse_if_distributed(model)
-    swap(model, layers)
-    update_records(model)
 
 
 def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:

@@ -1,1 +1,1 @@
-"""Training a converted model: weight decay, checks and monitoring."""
+"""Training from scratch: `plan`, `convert`, weight decay, `check` and `Monitor`."""

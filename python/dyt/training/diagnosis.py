@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.analysis.graph import trace
+from dyt.analysis.norms import check_arguments
+from dyt.analysis.roles import OFF_STREAM, Structure
+from dyt.analysis.tracing import explaining_failure
+from dyt.common.dtypes import HALF_DTYPES
+from dyt.common.modes import undisturbed
 from dyt.layer import DyT
-from dyt.ops.checks import HALF_DTYPES
-from dyt.surgery.cautions import name_some
-from dyt.surgery.flow import trace
-from dyt.surgery.modes import undisturbed
-from dyt.surgery.roles import OFF_STREAM, Structure
-from dyt.surgery.survey import check_arguments
-from dyt.surgery.tracing import explaining_failure
+from dyt.training.cautions import name_some
 from dyt.training.decay import added_modules
 from dyt.training.readings import COLLAPSED_SHARE, Reading, read
 

@@ -9,8 +9,9 @@ import torch
 from typer.testing import CliRunner
 
 import dyt
-from dyt.bench import layers, models, peers, results, timing
+from dyt.bench import layers, models, peers, results
 from dyt.cli import app
+from dyt.common import timing
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from dyt.bench import gpu, gpu_layers, llama, peers, results, timing
+from dyt.bench import gpu, gpu_layers, llama, peers, results
+from dyt.common import timing
 
 SCRIPT = Path(__file__).parents[3] / "tools/gpu-check.sh"
 TINY = llama.Sizes(blocks=2, width=16, heads=2, hidden=24, vocabulary=11, tokens=5)

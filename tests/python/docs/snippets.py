@@ -1,4 +1,4 @@
-"""What each kind of block must pass. docs/architecture.md gives the rules."""
+"""What each kind of block must pass. docs/reference/architecture.md gives the rules."""
 
 import contextlib
 import io

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 import trained_models
 
-from dyt.bench import layers, models, peers, timing
+from dyt.bench import layers, models, peers
+from dyt.common import timing
 
 # Commands that CI cannot run. Their targets, scripts and options must still exist.
 NOT_RUN = {

@@ -11,7 +11,7 @@ import pytest
 import trained_models
 from docs.pages import ROOT
 
-from dyt.bench import timing
+from dyt.common import timing
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_the_onnx_page_shows_the_committed_results(script, capsys):
     results = sorted((ROOT / "benchmarks/results").glob("onnx_*.json"))
     script("onnx_runtime").main(["table", *map(str, results)])
     tables = capsys.readouterr().out.strip().split("\n\n")
-    page = (ROOT / "docs/onnx.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/export-to-onnx.md").read_text("utf-8")
     assert [table in page for table in tables] == [True] * 3
 
 

@@ -56,7 +56,7 @@ def flags(command):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_python_reference_has_the_signature_and_explains_each_parameter(name):
-    value, text = pkgutil.resolve_name(name), section_on(name, "python.md")
+    value, text = pkgutil.resolve_name(name), section_on(name, "reference/python.md")
     if not (inspect.isfunction(value) or inspect.isclass(value)):
         return
     assert signature(name, value) in " ".join(text.split())
@@ -70,7 +70,7 @@ def test_the_python_reference_has_the_signature_and_explains_each_parameter(name
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_command_line_reference_has_each_flag_and_no_other(name):
-    words = words_in_code(section_on(f"dyt {name}", "cli.md"))
+    words = words_in_code(section_on(f"dyt {name}", "reference/command-line.md"))
     assert {word for word in words if word.startswith("-")} == flags(COMMANDS[name])
 
 
@@ -78,7 +78,10 @@ def test_the_command_line_reference_has_each_environment_variable():
     sources = "".join(file.read_text("utf-8") for file in (ROOT / "python/dyt").rglob("*.py"))
     variables = set(re.findall(r"environ\b.{1,6}\"(DYT_\w+)", sources))
     assert variables
-    assert variables - words_in_code((ROOT / "docs/cli.md").read_text("utf-8")) == set()
+    assert (
+        variables - words_in_code((ROOT / "docs/reference/command-line.md").read_text("utf-8"))
+        == set()
+    )
 
 
 def test_the_c_reference_has_each_function():
@@ -86,7 +89,10 @@ def test_the_c_reference_has_each_function():
     declarations = "".join(file.read_text("utf-8") for file in headers)
     functions = set(re.findall(r"^DYT_API [^(]*?(\w+)\(", declarations, re.MULTILINE))
     assert "dyt_forward" in functions
-    assert functions - words_in_code((ROOT / "docs/cpp.md").read_text("utf-8")) == set()
+    assert (
+        functions - words_in_code((ROOT / "docs/guides/use-from-cpp.md").read_text("utf-8"))
+        == set()
+    )
 
 
 def test_the_manual_has_each_cmake_option():

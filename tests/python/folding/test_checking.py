@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from dyt.surgery.checking import Trial, require, trials_for
-from dyt.surgery.snapshot import all_or_nothing, leaving_no_mark
-from dyt.surgery.variations import variations
+from dyt.analysis.checking import Trial, require, trials_for
+from dyt.analysis.snapshot import all_or_nothing, leaving_no_mark
+from dyt.analysis.variations import variations
 
 
 def network():

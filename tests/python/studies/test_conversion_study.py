@@ -33,6 +33,6 @@ def test_a_run_goes_from_the_script_into_the_table(tmp_path):
 
 def test_the_docs_show_the_committed_results(tmp_path):
     page = tmp_path / "page.md"
-    page.write_bytes((ROOT / "docs/trained-models.md").read_bytes())
+    page.write_bytes((ROOT / "docs/guides/convert-a-trained-model.md").read_bytes())
     script("table.py", "--page", page)
-    assert page.read_bytes() == (ROOT / "docs/trained-models.md").read_bytes()
+    assert page.read_bytes() == (ROOT / "docs/guides/convert-a-trained-model.md").read_bytes()

@@ -63,7 +63,7 @@ def test_every_study_goes_from_its_command_into_the_page(data, tmp_path):
     paths |= dict.fromkeys(["llama", "gpt2", "ablations", "low-rate"], data / "text.txt")
     for study, path in (paths | {"wav2vec2": data / "digits"}).items():
         script("run", study, "--data", path, "--results", tmp_path, *TINY)
-    page = shutil.copy(ROOT / "docs/results.md", tmp_path)
+    page = shutil.copy(ROOT / "docs/measurements/training.md", tmp_path)
     script("tables", "--results", tmp_path, "--page", page)
 
     scores = {run["arm"]: run["score"] for run in runs_in(tmp_path / "dit.jsonl")}
@@ -129,7 +129,7 @@ def test_bad_data_is_named(data, corpora, tmp_path):
 
 def test_the_docs_show_the_committed_results():
     outcomes, records, tables = map(importlib.import_module, ["outcomes", "records", "tables"])
-    page = (ROOT / "docs/results.md").read_text("utf-8")
+    page = (ROOT / "docs/measurements/training.md").read_text("utf-8")
     assert tables.rewritten(page, outcomes.load(records.FOLDER)) == page
 
 

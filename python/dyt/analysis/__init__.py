@@ -1,0 +1,1 @@
+"""Reads a model and changes nothing: its traced graph, norms, roles, readers and padding."""

@@ -1,0 +1,125 @@
+"""Checks a call's promise: runs the model before and after a change, on inputs of several kinds.
+
+trials = trials_for(model, model, example)      # the outputs before
+with all_or_nothing(model):
+    ...                                         # the change
+    require(trials, judge, "folding")           # raises, which undoes the change
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyt.analysis.made_up_inputs import argument_names
+from dyt.analysis.snapshot import leaving_no_mark
+from dyt.analysis.variations import variations
+from dyt.common.modes import undisturbed
+from dyt.common.tensors import tensors_in
+
+
+class Trial:
+    """One call of a model, or of a part of it, and the output that it gave before the change."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        function: Callable[..., object],
+        inputs: Mapping[str, Any],
+        description: str = "the example",
+    ) -> None:
+        self._model, self._function = model, function
+        self.inputs, self.description = inputs, description
+        self.expected = self.outputs()
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[Callable[[], object]]:
+        """The same call each time, though a model may write into its inputs, as into a cache."""
+        model = self._model
+        with leaving_no_mark(model), undisturbed(model), contextlib.ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            devices = {parameter.device.type for parameter in model.parameters()}
+            for device in filter(torch.amp.is_autocast_available, devices):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            tensors = {id(t): t.detach().clone() for t in tensors_in(self.inputs)}
+            yield functools.partial(self._function, **copy.deepcopy(dict(self.inputs), tensors))
+
+    def outputs(self) -> list[Tensor]:
+        """Every number that the call returns now, in float64 on the CPU."""
+        with self.calling() as call:
+            return _numbers(call())
+
+    def change(self) -> float:
+        """The largest change in any output, as a share of that output's rms."""
+        outputs = self.outputs()
+        if [t.shape for t in outputs] != [t.shape for t in self.expected]:
+            return math.inf
+        return max(map(_change, outputs, self.expected), default=0.0)
+
+
+def trials_for(
+    model: nn.Module, function: Callable[..., object], example: Mapping[str, Any]
+) -> list[Trial]:
+    """The example, then each variation of it that the model accepts."""
+    trials = [Trial(model, function, example)]
+    arguments: list[str] = []
+    with guessing():  # A traced module has no signature.
+        arguments = argument_names(getattr(function, "forward", function))
+    for description, inputs in variations(example, arguments):
+        with guessing():
+            trials.append(Trial(model, function, inputs, f"the example with {description}"))
+    return trials
+
+
+@contextlib.contextmanager
+def guessing() -> Iterator[None]:
+    """Silences a forward pass on made-up inputs, which may fail or warn in any way."""
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def require(trials: Iterable[Trial], judge: Callable[[Trial], str | None], action: str) -> None:
+    """Raises ValueError unless `judge`, which names a fault or returns None, passes each trial."""
+    for trial in trials:
+        start = f"{action} failed its check on {trial.description}, so nothing was changed"
+        try:
+            with warnings.catch_warnings():  # The model gave its warnings the first time.
+                warnings.simplefilter("ignore")
+                fault = judge(trial)
+        except Exception as error:
+            raise ValueError(f"{start}: {type(error).__name__}: {error}") from error
+        if fault is not None:
+            raise ValueError(f"{start}: {fault}")
+
+
+def _change(after: Tensor, before: Tensor) -> float:
+    is_same = (after == before) | (after.isnan() & before.isnan())
+    if is_same.all():
+        return 0.0
+    share = (after - before)[~is_same].norm() / before[before.isfinite()].norm()
+    return float(share.nan_to_num(math.inf, math.inf))
+
+
+def _numbers(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor) and output.is_nested:
+        output = output.unbind()
+    elif isinstance(output, Mapping):
+        output = list(output.values())
+    elif dataclasses.is_dataclass(output):
+        output = [getattr(output, field.name) for field in dataclasses.fields(output)]
+    if isinstance(output, (tuple, list)):
+        return [values for item in output for values in _numbers(item)]
+    if not (isinstance(output, (int, float)) or hasattr(output, "__array__")):
+        return []
+    values = torch.as_tensor(output).cpu().to_dense()
+    return [values.to(torch.promote_types(values.dtype, torch.float64), copy=True)]

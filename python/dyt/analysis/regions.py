@@ -1,0 +1,77 @@
+"""Tells which part of which parameter a tensor is a view of."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dyt.common.tensors import storage_of
+
+
+@dataclass(frozen=True)
+class Region:
+    """A view of the parameter `name`. Its `start` counts elements from the parameter's first."""
+
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def stop(self) -> int:
+        return self.start + _extent(self.shape, self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        axes = sorted(axis for axis in zip(self.strides, self.shape, strict=True) if axis[1] > 1)
+        sizes = [size for _, size in axes]
+        return all(stride == math.prod(sizes[:i]) for i, (stride, _) in enumerate(axes))
+
+    def overlaps(self, other: Region) -> bool:
+        return self.name == other.name and self.start < other.stop and other.start < self.stop
+
+    def of(self, values: Tensor) -> Tensor:
+        """The same view of the parameter, or of a copy with its strides."""
+        return values.as_strided(self.shape, self.strides, values.storage_offset() + self.start)
+
+
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Not quantised, sharded, sparse, nested or empty."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.is_floating_point()
+        and tensor.dtype.itemsize > 1
+        and tensor.numel() > 0
+    )
+
+
+class ParameterMap:
+    def __init__(self, model: nn.Module) -> None:
+        self._by_storage: dict[object, list[tuple[str, Tensor]]] = {}
+        for path, module in model.named_modules():
+            for name, p in module.named_parameters(path, recurse=False, remove_duplicate=False):
+                if is_ordinary(p):
+                    self._by_storage.setdefault(storage_of(p), []).append((name, p))
+
+    def regions(self, tensor: Tensor) -> list[Region]:
+        """One for each parameter that `tensor` lies in, so a tied weight has several."""
+        regions = []
+        for name, p in self._by_storage.get(storage_of(tensor), ()):
+            start = int(tensor.storage_offset() - p.storage_offset())
+            region = Region(name, start, tuple(tensor.shape), tensor.stride())
+            if region.overlaps(whole(name, p)):
+                regions.append(region)
+        return regions
+
+
+def whole(name: str, parameter: Tensor) -> Region:
+    return Region(name, 0, tuple(parameter.shape), parameter.stride())

@@ -1,0 +1,85 @@
+"""Saves a distillation as it goes, so that it can be resumed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from dyt.cli.workspace import DISTILLATION, Workspace
+from dyt.post_training.distillation import Distiller, Step
+
+_MIN_SECONDS_BETWEEN = 20
+# Saving takes at most one part in this many of the time.
+_TIME_PER_SAVE = 40
+
+
+def save_tensors(workspace: Workspace, name: str, tensors: dict[str, Tensor], **notes: str) -> None:
+    with workspace.writing(name) as path:
+        dense = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        safetensors.torch.save_file(dense, path, notes or None)
+
+
+def load_tensors(workspace: Workspace, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the notes, or nothing if there is no such file."""
+    if not (workspace.folder / name).exists():
+        return {}, {}
+    try:
+        with safetensors.safe_open(workspace.folder / name, "pt") as file:
+            return {key: file.get_tensor(key) for key in list(file.keys())}, file.metadata() or {}
+    except safetensors.SafetensorError:
+        raise workspace.damaged(name) from None
+
+
+class Checkpoints:
+    def __init__(self, workspace: Workspace, distiller: Distiller) -> None:
+        """Takes `distiller` to where the last run stopped."""
+        self._workspace, self._distiller = workspace, distiller
+        self._due = time.monotonic() + _MIN_SECONDS_BETWEEN
+        state, notes = load_tensors(workspace, DISTILLATION)
+        if state:
+            distiller.load(state)
+            distiller.position = Step(**json.loads(notes["position"]))
+
+    def save(self) -> None:
+        started = time.monotonic()
+        position = json.dumps(dataclasses.asdict(self._distiller.position))
+        save_tensors(self._workspace, DISTILLATION, self._distiller.state(), position=position)
+        now = time.monotonic()
+        self._due = now + max(_MIN_SECONDS_BETWEEN, _TIME_PER_SAVE * (now - started))
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.save()
+
+
+@contextlib.contextmanager
+def polite_stop() -> Iterator[threading.Event]:
+    """Ctrl-C or a SIGTERM only sets the event, so that a step can end. A second one is obeyed."""
+    asked = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in numbers if in_main}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def ask(*_: object) -> None:
+        asked.set()
+        restore()
+
+    for number in before:
+        signal.signal(number, ask)
+    try:
+        yield asked
+    finally:
+        restore()

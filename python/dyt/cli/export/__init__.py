@@ -1,0 +1,1 @@
+"""`dyt export`: its options, its steps, and the inputs that it traces."""

@@ -1,0 +1,105 @@
+"""Random inputs, at any size that a transformers model accepts, for `dyt export`."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dyt.analysis import made_up_inputs
+from dyt.analysis.batches import run
+from dyt.analysis.snapshot import leaving_no_mark
+from dyt.cli.errors import resource_problem
+
+_KNOWN = {"input_ids", "decoder_input_ids", "pixel_values", "input_values", "input_features"}
+_GUESSES = 16
+_LONGER = 1.45
+
+
+@dataclass(frozen=True)
+class RandomInputs:
+    model: Any
+    shapes: dict[str, list[int]]  # of one example
+    axes: dict[str, dict[int, str]]  # those that may have any size
+
+    def make(self, stretch: float = 1) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        inputs = {}
+        for name, sizes in self.shapes.items():
+            free = self.axes[name]
+            shape = [2, *(int(n * stretch) if i in free else n for i, n in enumerate(sizes, 1))]
+            if name == "attention_mask":
+                inputs[name] = torch.ones(shape, dtype=torch.int64)
+                inputs[name][1:, -3:] = 0
+            elif name.endswith("_ids"):
+                config = self.model.config.get_text_config()
+                words = 2 if name == "token_type_ids" else config.vocab_size
+                inputs[name] = torch.randint(words, shape, generator=generator)
+            else:
+                inputs[name] = torch.randn(shape, generator=generator)
+        return inputs
+
+    def accepted(self, stretch: float = 1) -> bool:
+        try:
+            with leaving_no_mark(self.model):
+                run(self.model, self.make(stretch))
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            if resource_problem(error):
+                raise
+            return False
+        return True
+
+
+def find_inputs(model: Any) -> RandomInputs | None:
+    """From the first guess that the model accepts."""
+    for _, guess in itertools.islice(next(made_up_inputs.for_model(model)), _GUESSES):
+        shapes = {k: list(v.shape[1:]) for k, v in guess.items() if isinstance(v, Tensor)}
+        if not shapes.keys() <= _KNOWN:
+            continue
+        decoder = shapes.pop("decoder_input_ids", None)
+        if "input_ids" in shapes:
+            shapes |= dict.fromkeys(_beside_tokens(model), shapes["input_ids"])
+        axes = {name: {0: "batch"} for name in shapes}
+        for name, sizes in shapes.items():
+            if len(sizes) == 1:
+                both = name == "input_values" and "input_ids" in shapes
+                axes[name][1] = "samples" if both else "length"
+        if decoder:
+            shapes["decoder_input_ids"] = [decoder[0] - 3]  # so that nothing ties the two lengths
+            axes["decoder_input_ids"] = {0: "batch", 1: "decoder_length"}
+        if (found := RandomInputs(model, shapes, axes)).accepted():
+            return _with_mask(_with_frames(found))
+    return None
+
+
+def _beside_tokens(model: Any) -> list[str]:
+    names = ["attention_mask"]
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        names.append("token_type_ids")
+    return [name for name in names if name in made_up_inputs.argument_names(model.forward)]
+
+
+def _with_frames(inputs: RandomInputs) -> RandomInputs:
+    """A spectrogram's frames may lie along either axis, and their number may be fixed."""
+    for name, axis in itertools.product(("input_values", "input_features"), (1, 2)):
+        if len(inputs.shapes.get(name, ())) == 2:
+            axes = inputs.axes | {name: {0: "batch", axis: "frames"}}
+            if (freer := RandomInputs(inputs.model, inputs.shapes, axes)).accepted(_LONGER):
+                return freer
+    return inputs
+
+
+def _with_mask(inputs: RandomInputs) -> RandomInputs:
+    """Clips of any length get padded. Where the length is fixed, as in Whisper, no mask is read."""
+    takes_mask = "attention_mask" in made_up_inputs.argument_names(inputs.model.forward)
+    for name in ("input_values", "input_features"):
+        for axis, label in inputs.axes.get(name, {}).items():
+            if axis and takes_mask and "attention_mask" not in inputs.shapes:
+                shapes = inputs.shapes | {"attention_mask": [inputs.shapes[name][axis - 1]]}
+                axes = inputs.axes | {"attention_mask": {0: "batch", 1: label}}
+                if (masked := RandomInputs(inputs.model, shapes, axes)).accepted():
+                    return masked
+    return inputs

@@ -1,0 +1,135 @@
+"""Moves a DyT's weight and bias into the linear layers that read it.
+
+W (weight * t + bias) + b = (W * weight) t + (W bias + b), where t is the squashed input.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from dyt.analysis.checking import Trial, require
+from dyt.analysis.findings import Product
+from dyt.analysis.regions import Region
+from dyt.analysis.snapshot import all_or_nothing
+from dyt.common.tensors import Model
+from dyt.folding.observing import observe
+from dyt.folding.planning import NOTHING_TO_MOVE, check_foldable, decide, owner
+from dyt.hub.record import update_records
+from dyt.layer import DyT
+from dyt.surgery.added_bias import add_bias
+from dyt.surgery.fold_guards import mark_folded, retire
+
+_log = logging.getLogger("dyt")
+
+
+def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model:
+    """Moves each DyT's weight and bias into the linear layers after it, in place.
+
+    A DyT is folded only if linear layers are the sole readers of its output, and their weights
+    serve nothing else. It keeps its alpha and shift, and a linear layer gains a bias if it needs
+    one. The output is unchanged but for rounding, which is checked on the example, at other sizes
+    and with padding. After an error the model is as it was, and a second call changes nothing.
+    `dyt.plan_fold` shows what will be folded and why the rest will not; the same table is logged,
+    at level INFO, to the logger "dyt".
+
+    Args:
+        model: A model with DyT layers. Merge any adapter first: a folded layer refuses one.
+        example_inputs: Keyword arguments for one forward pass. Most models of transformers and
+            timm, and torch.nn's transformers, need none.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: The model has no DyT, is distributed or has no values, `example_inputs` is
+            needed, or the fold would change the output.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(4), torch.nn.Linear(4, 2))
+        >>> list(dyt.fold(model, {"input": torch.randn(3, 4)}).state_dict())
+        ['0.alpha', '1.weight', '1.bias']
+    """
+    check_foldable(model, example_inputs)
+    findings, trials = observe(model, example_inputs)
+    planned = decide(model, findings)
+    layers = [cast(DyT, model.get_submodule(row.name)) for row in planned if row.reason is None]
+    if layers:
+        edit = _Edit(model)
+        with all_or_nothing(model):
+            with torch.inference_mode(False), torch.no_grad():
+                for layer in layers:
+                    edit.fold(layer, findings.products[layer])
+            require(trials, lambda trial: _fault(trial, findings.tolerance), "folding")
+            update_records(model)
+        for name, old in edit.replaced.items():
+            retire(old, model.get_parameter(name))
+    elif all(row.reason != NOTHING_TO_MOVE for row in planned):
+        first = planned.rows[0]
+        warnings.warn(
+            f"no DyT could be folded ({first.name or 'the model'}: {first.reason}). "
+            "dyt.plan_fold lists them all",
+            stacklevel=2,
+        )
+    _log.info("%s", planned)
+    return model
+
+
+class _Edit:
+    """Writes into new parameters alone, so the old ones can be put back, or go on being shared."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.replaced: dict[str, Tensor] = {}
+
+    def fold(self, layer: DyT, products: Iterable[Product]) -> None:
+        for product in products:
+            self._absorb(layer, product)
+        layer.weight = layer.bias = layer.gain = None
+        layer.elementwise_affine, layer.init_weight = False, 1.0
+        mark_folded(layer)
+
+    def _absorb(self, layer: DyT, product: Product) -> None:
+        region = product.weights[0]
+        weight = region.of(self._model.get_parameter(region.name))
+        mark_folded(owner(self._model, region.name))
+        wide = torch.float32 if weight.is_mps else torch.float64
+        matrix = weight.to(wide)
+
+        def per_input(values: Tensor) -> Tensor:
+            return values.to(matrix).reshape(-1, *[1] * (matrix.dim() - 2))
+
+        if layer.bias is not None:
+            bias = product.biases[0] if product.biases else self._new_bias(region)
+            before = bias.of(self._model.get_parameter(bias.name)).to(wide)
+            self._write(bias, before + (matrix * per_input(layer.bias)).flatten(1).sum(dim=1))
+        if (scale := layer.gain if layer.weight is None else layer.weight) is not None:
+            self._write(region, matrix * per_input(scale))
+
+    def _new_bias(self, weight: Region) -> Region:
+        add_bias(owner(self._model, weight.name))
+        return Region(weight.name.removesuffix("weight") + "bias", 0, weight.shape[:1], (1,))
+
+    def _write(self, region: Region, values: Tensor) -> None:
+        name = region.name
+        if name not in self.replaced:
+            old = self.replaced[name] = self._model.get_parameter(name)
+            new = nn.Parameter(old.detach().clone(), old.requires_grad)
+            setattr(owner(self._model, name), name.rpartition(".")[2], new)
+        region.of(self._model.get_parameter(name)).copy_(values)
+
+
+def _fault(trial: Trial, tolerance: float) -> str | None:
+    if (change := trial.change()) <= tolerance:
+        return None
+    return (
+        f"it changed the output by {change:.2g} of its size, where rounding explains "
+        f"{tolerance:.2g}. Either code outside PyTorch reads a DyT's output, the model differs "
+        "from call to call, or its dtype is too narrow"
+    )

@@ -1,0 +1,219 @@
+"""Decides which DyTs can be folded, and says why the others cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from dyt.analysis.findings import Findings, Product
+from dyt.analysis.made_up_inputs import comes_from
+from dyt.analysis.norms import NOT_RUN, check_arguments
+from dyt.analysis.parents import weight_reader
+from dyt.analysis.regions import Region, is_ordinary, whole
+from dyt.common.tables import Table
+from dyt.folding.observing import observe
+from dyt.layer import DyT
+from dyt.surgery.added_bias import takes_bias
+from dyt.surgery.replacement import refuse_if_distributed
+
+NOTHING_TO_MOVE = "it has no weight or bias"
+_HARMLESS_GROWTH = 2  # one bit
+
+
+@dataclass(frozen=True)
+class FoldRow:
+    """One DyT: either the weights that take its own, or the reason why it is left alone."""
+
+    name: str
+    into: tuple[str, ...]
+    reason: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class FoldPlan:
+    """Iterates over its rows, and prints as a table."""
+
+    rows: tuple[FoldRow, ...]
+
+    def __iter__(self) -> Iterator[FoldRow]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        cells = [
+            (row.name, f"left alone: {row.reason}" if row.reason else f"into {', '.join(row.into)}")
+            for row in self.rows
+        ]
+        count = sum(row.reason is None for row in self.rows)
+        return str(
+            Table((), cells, ["", f"{count} of {len(self)} DyT layers fold."], numeric=False)
+        )
+
+
+def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> FoldPlan:
+    """Lists the DyT layers that `dyt.fold` would fold, and why the others would stay.
+
+    Args:
+        model: It is not changed.
+        example_inputs: As for `dyt.fold`.
+
+    Returns:
+        A plan that prints as a table, and iterates over rows with `name`, `into` and `reason`.
+
+    Raises:
+        ValueError: The model has no DyT, is distributed or has no values, or `example_inputs` is
+            needed.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(4), torch.nn.Linear(4, 2))
+        >>> [row.into for row in dyt.plan_fold(model, {"input": torch.randn(3, 4)})]
+        [('1.weight',)]
+    """
+    check_foldable(model, example_inputs)
+    return decide(model, observe(model, example_inputs)[0])
+
+
+def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -> None:
+    check_arguments(model, example_inputs)
+    refuse_if_distributed(model, "fold")
+    if not any(isinstance(module, DyT) for module in model.modules()):
+        raise ValueError(
+            f"{type(model).__name__} has no DyT to fold; use dyt.convert or dyt.calibrate first"
+        )
+    if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
+        raise ValueError(
+            f"{name} is on the meta device or offloaded, and folding needs its values; load the "
+            "model's weights first"
+        )
+
+
+def decide(model: nn.Module, findings: Findings) -> FoldPlan:
+    judge = _Judge(model, findings)
+    rows = []
+    for name, layer in model.named_modules():
+        if isinstance(layer, DyT):
+            reason = next(judge.obstacles(layer), None)
+            weights = () if reason else (p.weights[0].name for p in findings.products[layer])
+            rows.append(FoldRow(name, tuple(dict.fromkeys(weights)), reason))
+    return FoldPlan(tuple(rows))
+
+
+class _Judge:
+    """Each generator of obstacles counts on the earlier ones' absence, so take only the first."""
+
+    def __init__(self, model: nn.Module, findings: Findings) -> None:
+        self._model, self._findings = model, findings
+        self._paths: dict[nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._paths.setdefault(module, []).append(name)
+
+    def obstacles(self, layer: DyT) -> Iterator[str]:
+        findings = self._findings
+        if layer.weight is None and layer.bias is None and layer.gain is None:
+            yield NOTHING_TO_MOVE
+        own = [layer._parameters.get(name, 0) for name in ("weight", "bias")]
+        if type(layer).forward is not DyT.forward:
+            yield "it has a forward of its own"
+        if not all(p is None or (isinstance(p, nn.Parameter) and is_ordinary(p)) for p in own):
+            yield "its weight or bias is parametrised, pruned or quantised"
+        if _is_hooked(layer):
+            yield "it has a hook, which may read its output"
+        if layer in findings.obstacles:
+            yield findings.obstacles[layer]
+        if layer not in findings.holders:
+            yield NOT_RUN
+        if reader := self._weight_reader(layer, values_only=False):
+            yield f"{reader} reads its weight or bias"
+        if layer not in findings.products:
+            yield "nothing reads its output on the example"
+        for product in findings.products[layer]:
+            yield from self._product_obstacles(product)
+        holders = findings.holders[layer] | self._parents(layer)
+        for holder in sorted(holders, key=self._paths.__getitem__):
+            for name, parameter in holder.named_parameters(self._paths[holder][0]):
+                if id(parameter) not in findings.operands:
+                    yield f"{name} took no part in the example, and may read it on other inputs"
+        yield from self._precision_obstacles(layer)
+
+    def _precision_obstacles(self, layer: DyT) -> Iterator[str]:
+        """These hold in any dtype, since the folded model may be cast to 16 bits."""
+        # The layer rounds after it adds its bias, and a folded one before.
+        if (factor := max(self._findings.cancellations.get(layer, [1]))) > _HARMLESS_GROWTH:
+            yield f"its bias cancels its output, so rounding errors would grow {factor:.0f}-fold"
+        scale = layer.gain if layer.weight is None else layer.weight
+        for region in (product.weights[0] for product in self._findings.products[layer]):
+            weight = region.of(self._model.get_parameter(region.name).detach())
+            largest = weight.abs().transpose(0, 1).flatten(1).amax(dim=1).float()
+            if scale is not None and (largest * scale.flatten().to(largest)).half().isinf().any():
+                yield f"{region.name} would overflow in float16"
+
+    def _parents(self, module: nn.Module) -> set[nn.Module]:
+        return {owner(self._model, path) for path in self._paths[module]}
+
+    def _weight_reader(self, module: nn.Module, *, values_only: bool) -> str | None:
+        found = (
+            weight_reader(self._model, n, values_only=values_only) for n in self._paths[module]
+        )
+        return next(filter(None, found), None)
+
+    def _product_obstacles(self, product: Product) -> Iterator[str]:
+        caller = self._paths[product.caller][0] or "the model"
+        yield from self._parameter_obstacles(product, product.weights, f"the weight in {caller}")
+        weight = product.weights[0]
+        if product.layer.bias is not None and product.biases is not None:
+            yield from self._parameter_obstacles(product, product.biases, f"the bias in {caller}")
+            if product.biases[0].shape != weight.shape[:1]:
+                yield f"{product.biases[0].name} is not one value for each output"
+        elif product.layer.bias is not None:
+            linear = owner(self._model, weight.name)
+            if not (linear is product.caller and takes_bias(linear) and linear.bias is None):
+                yield f"the product with {weight.name} has no bias, and cannot be given one"
+
+    def _parameter_obstacles(
+        self, product: Product, regions: tuple[Region, ...], description: str
+    ) -> Iterator[str]:
+        if not regions:
+            yield f"{description} is computed or quantised, and not a plain parameter"
+        if len(regions) > 1:
+            yield f"{regions[0].name} is tied to {regions[1].name}"
+        region, name = regions[0], regions[0].name
+        module, parameter = owner(self._model, name), self._model.get_parameter(name)
+        if len(self._parents(module)) > 1:
+            yield f"{name} belongs to a layer that several modules share"
+        if any(part == "base_layer" or part.startswith("lora_") for part in name.split(".")):
+            yield f"{name} belongs to an adapter; merge that first"
+        if _is_hooked(module) or comes_from(module, "torch", "ScriptModule"):
+            yield f"the module of {name} has a hook, or is scripted"
+        is_inside = region.start >= 0 and region.stop <= parameter.numel()
+        if not (is_inside and region.is_dense and whole(name, parameter).is_dense):
+            yield f"{name} is read with gaps or repeats"
+        uses = self._findings.uses[name]
+        if any(region.overlaps(other) and user != product for other, user in uses):
+            yield f"{name} also serves another input"
+        if not _covers([other for other, _ in uses], parameter.numel()):
+            yield f"a part of {name} took no part in the example"
+        if product.caller is module and (reader := self._weight_reader(module, values_only=True)):
+            yield f"{reader} may also read {name}"
+
+
+def owner(model: nn.Module, name: str) -> nn.Module:
+    """The module that holds the named parameter or module."""
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
+def _covers(regions: list[Region], size: int) -> bool:
+    reached = 0
+    for region in sorted(regions, key=lambda region: region.start):
+        if region.start <= reached:
+            reached = max(reached, region.stop)
+    return reached >= size

@@ -1,0 +1,1 @@
+"""Saves and loads converted models, with the record that describes them."""

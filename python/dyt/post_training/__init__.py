@@ -1,0 +1,1 @@
+"""Converting a trained model: `probe`, `calibrate` and `distill`."""

@@ -1,0 +1,147 @@
+"""How close a converted model is to its original, example by example."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyt.analysis.batches import Batch, run, sent_to
+from dyt.analysis.outputs import Output, divergence, read_output
+from dyt.common.modes import evaluating
+
+HIGHER_IS_BETTER = ("cosine", "agreement")
+# For each kind of output, the measure that decides, and where "close" and "fair" end.
+_LIMITS = {"cosine": (0.99, 0.95), "divergence": (0.1, 0.3), "relative_error": (0.05, 0.2)}
+_WORST_SHOWN = 3
+_CHARACTERS_SHOWN = 80
+_KAPPA_MARGIN = 0.1
+
+
+def compare(
+    model: nn.Module,
+    original: nn.Module,
+    examples: Iterable[tuple[Batch, Sequence[str]]],
+    *,
+    embed: Callable[[Any, Batch], Tensor] | None = None,
+    next_token: bool = False,
+) -> dict[str, Any]:
+    """Each measure's mean and worst case, as JSON. A value that is not finite becomes None.
+
+    `embed` makes one embedding an example from a model's output and its batch, in place of the
+    mean over tokens. The result's "worst_examples" quotes the examples, so it must not be shared.
+    """
+    scores: dict[str, list[float]] = defaultdict(list)
+    labels: list[str] = []
+    choices: list[Tensor] = []
+    with evaluating(model, original), torch.no_grad():
+        for batch, names in examples:
+            if embed is None:
+                ours, theirs = (read_output(run(m, batch), m, batch) for m in (model, original))
+                measures = _measures(ours, theirs, batch["input_ids"] if next_token else None)
+                if theirs.kind == "logits":
+                    tops = [output.values.argmax(dim=-1)[theirs.real] for output in (ours, theirs)]
+                    choices.append(torch.stack(tops).cpu())
+            else:
+                first, second = (embed(run(m, batch), sent_to(m, batch)) for m in (model, original))
+                measures = {"cosine": torch.cosine_similarity(first, second)}
+            for name, values in measures.items():
+                scores[name] += values.tolist()
+            labels += names
+
+    main = next(iter(scores))
+    worst = _worst_first(main, scores[main])[:_WORST_SHOWN]
+    return {
+        "examples": len(labels),
+        "measure": main,
+        "measures": {name: _summary(name, values) for name, values in scores.items()},
+        "kappa": _kappa(torch.cat(choices, dim=1)) if choices else None,
+        "worst_examples": [
+            (_finite(scores[main][i]), labels[i][:_CHARACTERS_SHOWN]) for i in worst
+        ],
+    }
+
+
+def _measures(ours: Output, theirs: Output, ids: Tensor | None) -> dict[str, Tensor]:
+    """One value an example; the measure that decides comes first."""
+    mean = theirs.mean_over_tokens
+    if theirs.kind == "states":
+        return {"cosine": torch.cosine_similarity(ours.pooled("mean"), theirs.pooled("mean"))}
+    if theirs.kind == "values":
+        error = mean((ours.values - theirs.values).square().sum(dim=-1))
+        return {"relative_error": (error / mean(theirs.values.square().sum(dim=-1)).mean()).sqrt()}
+    measures = {
+        "divergence": mean(divergence(ours.values, theirs.values)),
+        "agreement": mean((ours.values.argmax(dim=-1) == theirs.values.argmax(dim=-1)).float()),
+    }
+    if ids is not None:
+        loss, original_loss = _loss(ours.values, ids), _loss(theirs.values, ids)
+        measures |= {"loss": loss, "original_loss": original_loss, "loss_gap": loss - original_loss}
+    return measures
+
+
+def _kappa(choices: Tensor) -> float:
+    """Cohen's kappa of two rows of classes: 1 if they are equal, and 0 if one is constant."""
+    classes = int(choices.max()) + 1
+    ours, theirs = (row.bincount(minlength=classes).double() / len(row) for row in choices)
+    chance, agreement = float(ours @ theirs), float((choices[0] == choices[1]).double().mean())
+    return (agreement - chance) / (1 - chance) if chance < 1 else 0.0
+
+
+def _loss(logits: Tensor, ids: Tensor) -> Tensor:
+    targets = ids[:, 1:, None].to(logits.device)
+    return -logits[:, :-1].log_softmax(dim=-1).gather(-1, targets).mean(dim=(1, 2))
+
+
+def _worst_first(name: str, values: list[float]) -> list[int]:
+    sign = 1 if name in HIGHER_IS_BETTER else -1
+    return sorted(
+        range(len(values)),
+        key=lambda i: sign * values[i] if math.isfinite(values[i]) else -math.inf,
+    )
+
+
+def _summary(name: str, values: list[float]) -> dict[str, float | None]:
+    order = _worst_first(name, values)
+    return {
+        "mean": _finite(sum(values) / len(values)),
+        "median": _finite(values[order[len(order) // 2]]),
+        "worst": _finite(values[order[0]]),
+    }
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def best(stages: dict[str, dict[str, Any]]) -> str:
+    """The name of the result of `compare` that is nearest to the original; of equals, the first."""
+    measure = next(iter(stages.values()))["measure"]
+
+    def distance(stage: str) -> float:
+        mean = stages[stage]["measures"][measure]["mean"]
+        return math.inf if mean is None else 1 - mean if measure in HIGHER_IS_BETTER else mean
+
+    names = [name for name in stages if distance(name) < math.inf] or list(stages)
+    if measure == "divergence" and min(map(distance, names)) > _LIMITS[measure][0]:
+        # Among models that are far off, one that always gives the same answer may diverge least.
+        limit = max(stages[name]["kappa"] for name in names) - _KAPPA_MARGIN
+        names = [name for name in names if stages[name]["kappa"] >= limit]
+    return min(names, key=distance)
+
+
+def verdict(quality: dict[str, Any]) -> str:
+    """ "close", "fair" or "poor". A good mean is not close if one example is far off."""
+    name = quality["measure"]
+    figures = quality["measures"][name]
+    if figures["mean"] is None or figures["worst"] is None:
+        return "poor"
+    close, fair, mean, worst = (
+        1 - value if name in HIGHER_IS_BETTER else value
+        for value in (*_LIMITS[name], figures["mean"], figures["worst"])
+    )
+    return "close" if mean <= close and worst <= 2 * fair else "fair" if mean <= fair else "poor"

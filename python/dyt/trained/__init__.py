@@ -1,1 +1,0 @@
-"""Seeing the curves in a trained model, and taking its norms out."""

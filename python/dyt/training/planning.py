@@ -1,0 +1,310 @@
+"""Decides what becomes of each norm. The recipes' rules are in the C++ core."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dyt._core import recipe as core
+from dyt.analysis.made_up_inputs import argument_names, is_library_model
+from dyt.analysis.measuring import Pass, amplification, input_sizes, varies
+from dyt.analysis.norms import NOT_RUN, Norm, Survey, survey
+from dyt.analysis.selection import Alpha, Selection, check_alpha, chosen_alpha, select
+from dyt.analysis.snapshot import leaving_no_mark
+from dyt.layer import DyT
+from dyt.ops.checks import check_squash
+from dyt.surgery.scaled_tables import add_scales
+from dyt.training.cautions import language_cautions, name_some, post_norm_cautions
+from dyt.training.installing import install
+from dyt.training.plans import Plan, Row
+
+_BRANCH_OPENERS = ("attention", "mixer", "feed_forward", "post_norm")
+_SAMPLED_ROWS = 1024  # of an embedding table, for its rms
+_FEW_NORMS = 2  # too few for a post-norm stack to lose its signal
+_CALM = 10  # the amplification of noise, as a multiple of the norms', past which a start is redone
+
+
+def init_alpha(role: str, width: int, recipe: str = "llm") -> float:
+    """Returns the starting alpha that a recipe gives one layer.
+
+    Args:
+        role: "attention", "feed_forward", "final", or another role that `dyt.plan` prints.
+        width: The model's hidden size.
+        recipe: As for `dyt.convert`. Here "auto" assumes the first block of a language model.
+
+    Returns:
+        The alpha.
+
+    Raises:
+        ValueError: The role or the recipe is unknown, or the width is not positive.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> import dyt
+        >>> dyt.init_alpha("attention", 4096)
+        0.8
+    """
+    _check_recipe(recipe)
+    if not isinstance(role, str):
+        raise TypeError(f"role must be one of {core.roles}, got {role!r}")
+    try:
+        stream = core.Stream(operator.index(width), reads_tokens=True)
+    except TypeError:
+        raise TypeError(f"width must be an int below 2**63, got {width!r}") from None
+    return core.start(recipe, stream, role)[0]
+
+
+def plan(
+    model: nn.Module,
+    example_inputs: Mapping[str, Any] | None = None,
+    recipe: str = "auto",
+    *,
+    include: Selection = None,
+    exclude: Selection = None,
+    alpha: Alpha = None,
+    squash: str = "tanh",
+) -> Plan:
+    """Shows what `dyt.convert` would do with the same arguments, and changes nothing.
+
+    Args:
+        model: Any module.
+        example_inputs: As for `dyt.convert`.
+        recipe: As for `dyt.convert`.
+        include: As for `dyt.convert`.
+        exclude: As for `dyt.convert`.
+        alpha: As for `dyt.convert`.
+        squash: As for `dyt.DyT`.
+
+    Returns:
+        A plan, which prints as a table. It iterates over rows with `name`, `kind`, `role`,
+            `alpha`, `weight`, `gain`, and the `reason` if the norm is left alone. It also has
+            `recipe`, `embedding_scales`, `notes` and `warnings`.
+
+    Raises:
+        ValueError: An argument is wrong, or `example_inputs` is needed.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> import torch, dyt
+        >>> block = torch.nn.TransformerEncoderLayer(64, 4, norm_first=True)
+        >>> [(row.name, row.role) for row in dyt.plan(block)]
+        [('norm1', 'attention'), ('norm2', 'feed_forward')]
+    """
+    _check_recipe(recipe)
+    check_alpha(alpha)
+    check_squash(squash)
+    found = survey(model, example_inputs)
+    planner = _Planner(model, found, _reasons(model, found.norms, include, exclude), recipe, alpha)
+    if example_inputs is None:
+        planner.warnings += _without_example(model, found, planner.taken, recipe, alpha)
+    if recipe == "auto" and planner.taken and _can_be_measured(model):
+        is_data = example_inputs is None or varies(example_inputs)
+        planner.measure((found if is_data else survey(model, None)).tracer.passes)
+    planned = planner.plan()
+    if planned.passes:
+        planned = _with_amplification(model, planned, squash)
+    if planned.amplification > _CALM:
+        planned = _with_amplification(model, planner.plan(follows_norms=True), squash)
+    return planned
+
+
+class _Planner:
+    def __init__(
+        self,
+        model: nn.Module,
+        found: Survey,
+        reasons: dict[Norm, str | None],
+        recipe: str,
+        alpha: Alpha,
+    ) -> None:
+        self._model, self._found, self._reasons, self._recipe = model, found, reasons, recipe
+        self.taken = [norm for norm in found.norms if reasons[norm] is None]
+        self._chosen = {norm: chosen_alpha(alpha, norm) for norm in self.taken}
+        self._tables = _embedding_tables(found)
+        self._table_rms = _rms(model, self._tables[0]) if self._tables else 0.0
+        self._sizes: dict[str, float] = {}
+        self._passes: list[Pass] = []
+        self._scales: dict[str, float | None] = {}
+        self.warnings: list[str] = []
+        if any(map(self._reads_tokens, self.taken)):
+            scale = core.stream_scale(recipe, self._stream(reads_tokens=True))
+            # Under "auto" even a scale of 1 is added, so that no value decides the model's keys.
+            if recipe != "vision" and not any(isinstance(m, DyT) for m in model.modules()):
+                names = {module: name for name, module in model.named_modules()}
+                start = None if recipe == "auto" and not self._table_rms else scale
+                self._scales = {names[table]: start for table in self._tables}
+            self.warnings += language_cautions(
+                has_global_alpha=isinstance(alpha, (int, float))
+                or (recipe, alpha) == ("vision", None),
+                embedding_rms=scale * self._table_rms if self._scales and recipe != "auto" else 0,
+            )
+
+    def measure(self, passes: Sequence[Pass]) -> None:
+        self._passes = passes
+        with leaving_no_mark(self._model):
+            add_scales(self._model, self._scales)
+            self._sizes = input_sizes(self._model, [norm.name for norm in self.taken], passes)
+
+    def plan(self, *, follows_norms: bool = False) -> Plan:
+        kinds = sorted(set(map(self._reads_tokens, self.taken)), reverse=True)
+        streams = {kind: self._stream(kind, follows_norms) for kind in kinds}
+        rows = [
+            Row(norm.name, norm.kind, norm.role, None, None, reason, norm)
+            if (reason := self._reasons[norm])
+            else self._row(norm, streams[self._reads_tokens(norm)])
+            for norm in self._found.norms
+        ]
+        chosen = [row for row in rows if self._chosen.get(row.norm) is not None]
+        choices = [core.choose(stream) for stream in streams.values() if self._recipe == "auto"]
+        notes = [f"auto chose {name}: {reason}." for name, reason in choices]
+        return Plan(
+            " and ".join(name for name, _ in choices) or self._recipe,
+            tuple(rows),
+            self._scales,
+            (*notes, *self._notes(True in streams, follows_norms)),
+            (*self.warnings, *post_norm_cautions(chosen)),
+            passes=() if chosen else tuple(self._passes),
+        )
+
+    def _notes(self, has_tokens: bool, follows_norms: bool) -> Iterator[str]:
+        tracer = self._found.tracer
+        if self._sizes:
+            yield "The starting values follow the activations of a forward pass."
+        if follows_norms:
+            yield "The usual start was chaotic here, so each layer hands on what its norm did."
+        if has_tokens and self._recipe != "vision" and not self._tables:
+            if any(node.is_rescaled for group in tracer.embedding_groups for node in group):
+                yield "The model scales its own embeddings, so they get no second scale."
+            else:
+                yield "No nn.Embedding returns the embeddings as they are, so none is scaled."
+        if tracer.inline_norms:
+            yield f"{tracer.inline_norms} normalisations are in no norm module, and stay."
+
+    def _reads_tokens(self, norm: Norm) -> bool:
+        return norm.module in self._found.tracer.fed_by_tokens
+
+    def _stream(self, reads_tokens: bool, follows_norms: bool = False) -> core.Stream:
+        """A model has one of each kind at most: CLIP's and Whisper's towers start differently."""
+        norms = [norm for norm in self._found.norms if self._reads_tokens(norm) == reads_tokens]
+        openers = [norm for norm in norms if norm.role in _BRANCH_OPENERS]
+        widths = Counter(n.normalized_shape[-1] for n in openers or norms if n.normalized_shape)
+        rms = self._table_rms if reads_tokens else 0.0
+        width = widths.most_common(1)[0][0]
+        return core.Stream(width, len(openers), reads_tokens, rms, follows_norms)
+
+    def _row(self, norm: Norm, stream: core.Stream) -> Row:
+        weight = norm.weight
+        is_free = weight is not None and (weight.is_meta or bool(torch.all(weight == 1)))
+        takes_gain = weight is None and self._recipe == "auto"
+        alpha, size = self._chosen[norm], 1.0
+        if alpha is None:
+            rms = self._sizes.get(norm.name, 0.0)
+            position = self._found.tracer.positions.get(norm.module, 0)
+            is_fixed = not (is_free or takes_gain)
+            alpha, size = core.start(self._recipe, stream, norm.role, is_fixed, rms, position)
+        gain = size if takes_gain else 1.0
+        return Row(
+            norm.name, norm.kind, norm.role, alpha, size if is_free else None, None, norm, gain
+        )
+
+
+def _can_be_measured(model: nn.Module) -> bool:
+    """Measuring swaps layers for a moment, which a sharded model would not survive."""
+    return not any(p.is_meta or hasattr(p, "device_mesh") for p in model.parameters())
+
+
+def _with_amplification(model: nn.Module, planned: Plan, squash: str) -> Plan:
+    measure = functools.partial(amplification, model, planned.on_stream, list(planned.passes))
+    with leaving_no_mark(model):
+        install(model, planned, squash)
+        factor = measure()
+    return dataclasses.replace(planned, amplification=factor / (measure() if factor > _CALM else 1))
+
+
+def _check_recipe(recipe: object) -> None:
+    if recipe not in core.recipes:
+        raise ValueError(f"recipe must be one of {core.recipes}, got {recipe!r}")
+
+
+def _reasons(
+    model: nn.Module, norms: list[Norm], include: Selection, exclude: Selection
+) -> dict[Norm, str | None]:
+    included = select("include", include, norms, model)
+    excluded = select("exclude", exclude, norms, model)
+    # A norm that did not run starts with slope 1, which suits any role.
+    taken = {n for n in norms if n.skip_reason == NOT_RUN or (n in included and n.convertible)}
+    reasons = {n: None if n in taken else n.skip_reason for n in norms}
+    wanted = included - excluded
+    if refused := [n for n in norms if n in wanted and not n.convertible]:
+        raise ValueError(
+            f"include takes in {refused[0].name}, which cannot become a DyT: "
+            f"{refused[0].skip_reason}. Add it to exclude"
+        )
+    return reasons | dict.fromkeys(excluded, "excluded")
+
+
+def _without_example(
+    model: nn.Module, found: Survey, taken: list[Norm], recipe: str, alpha: Alpha
+) -> list[str]:
+    """Asks for an example where the starting values depend on roles that are not known."""
+    untraced = [
+        norm
+        for norm in taken
+        if norm.module not in found.tracer.covered
+        and (isinstance(alpha, Mapping) or chosen_alpha(alpha, norm) is None)
+    ]
+    # A block that ran alone shows its roles, but not the embeddings before it.
+    needs_embeddings = recipe != "vision" and _may_read_tokens(model)
+    names = [norm.name for norm in untraced if needs_embeddings or norm.role == "unknown"]
+    if not names:
+        return []
+    problem = f"the place of {name_some(names)} can only be found by running the model"
+    if found.tracer.failure:
+        problem += f", and a made-up input did not fit ({found.tracer.failure})"
+    advice = "pass example_inputs, a dict of keyword arguments for its forward"
+    if needs_embeddings or recipe.startswith("llm") or isinstance(alpha, Mapping):
+        raise ValueError(f"{problem}; {advice}")
+    if recipe == "auto" or len(names) <= _FEW_NORMS:
+        return []
+    return [f"{problem}, so post-norms and query/key norms are treated like the rest; {advice}"]
+
+
+def _may_read_tokens(model: nn.Module) -> bool:
+    has_table = any(isinstance(module, nn.Embedding) for module in model.modules())
+    if is_library_model(model):
+        return has_table and any("input_ids" in name for name in argument_names(model.forward))
+    return has_table
+
+
+def _embedding_tables(found: Survey) -> list[nn.Module]:
+    """The tables to scale, tokens first. Learned positions go with them, or they would drown."""
+    tables: list[nn.Module] = []
+    for group in found.tracer.embedding_groups:
+        if not any(n.is_rescaled or (n.looks_up_tokens and n.module is None) for n in group):
+            lookups = sorted(group, key=lambda node: not node.looks_up_tokens)
+            modules = [node.module for node in lookups if node.module is not None]
+            trains = modules[0].get_parameter("weight").requires_grad
+            # A frozen table beside a trained one holds sinusoids, which are large already.
+            tables += [m for m in modules if m.get_parameter("weight").requires_grad >= trains]
+    return tables
+
+
+def _rms(model: nn.Module, table: nn.Module) -> float:
+    """0 if unknown. On the meta device, a transformers config tells what it will be."""
+    weight = table.get_parameter("weight").detach()
+    if weight.is_meta:
+        config = getattr(model, "config", None)
+        # With a factor, as in T5, the table starts at that rms.
+        for name in ("initializer_range", "init_std", "initializer_factor"):
+            if isinstance(value := getattr(config, name, None), float):
+                return value
+        return 0.0
+    sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].float()
+    return float(sample.square().mean().sqrt().nan_to_num(0, 0))
