@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,13 +79,13 @@ def activity_of(sample: Tensor, alpha: float = 1.0) -> Activity:
     return activity
 
 
-def input_sizes(model: nn.Module, names: Collection[str], passes: list[Pass]) -> dict[str, float]:
+def input_sizes(model: nn.Module, names: Collection[str], passes: Sequence[Pass]) -> dict[str, float]:
     """The rms of each named layer's input, where there is one to be had."""
     found = {n: activity_of(x) for n, x in _samples_in_training(model, names, passes).items()}
     return {n: math.hypot(a.mean, a.std) for n, a in found.items() if not a.non_finite}
 
 
-def amplification(model: nn.Module, names: Collection[str], passes: list[Pass]) -> float:
+def amplification(model: nn.Module, names: Collection[str], passes: Sequence[Pass]) -> float:
     """How many times a small disturbance of the named layers has grown where it is largest.
 
     It stands in for the size of the gradients, which would take the memory of a backward pass.

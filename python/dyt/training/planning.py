@@ -130,7 +130,7 @@ class _Planner:
         self._tables = _embedding_tables(found)
         self._table_rms = _rms(model, self._tables[0]) if self._tables else 0.0
         self._sizes: dict[str, float] = {}
-        self._passes: list[Pass] = []
+        self._passes: Sequence[Pass] = []
         self._scales: dict[str, float | None] = {}
         self.warnings: list[str] = []
         if any(map(self._reads_tokens, self.taken)):
