@@ -52,7 +52,8 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
         "embedding_scales": scales,
         "parts": parts,
     }
-    if folded := [name for name, module in model.named_modules() if is_folded(module)]:
+    folded = [name for name, module in model.named_modules() if is_folded(module)]
+    if folded or any("init_shift" in entry for entry in layers.values()):
         return record | {"version": 3, "added_biases": biases, "folded": folded}
     return record | {"version": 2, "added_biases": biases} if biases else record
 
@@ -67,7 +68,7 @@ def _describe_layer(layer: DyT) -> dict[str, Any]:
         "channels_first": layer.channels_first,
         "init_alpha": layer.init_alpha,
         "init_weight": layer.init_weight,
-    }
+    } | ({} if layer.init_shift is None else {"init_shift": layer.init_shift})
 
 
 def replace_norms(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:

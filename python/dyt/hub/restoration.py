@@ -113,6 +113,7 @@ def _build(entry: dict[str, Any], like: torch.Tensor) -> DyT:
         bias=entry["bias"],
         channels_first=entry["channels_first"],
         squash=entry["squash"],
+        init_shift=entry.get("init_shift"),
         device=like.device,
         dtype=like.dtype,
     )

@@ -57,6 +57,14 @@ def test_any_squash_an_added_bias_and_a_kept_norm_come_back(squash, tmp_path):
     assert_same(round_trip(as_if_trained(model), tmp_path), model)
 
 
+def test_a_shift_comes_back(tmp_path):
+    model = tiny_llama()
+    replace_norms(model, {"model.norm": dyt.DyT(32, init_shift=2.0)})
+    restored = round_trip(as_if_trained(model), tmp_path)
+    assert_same(restored, model)
+    assert restored.model.norm.init_shift == 2
+
+
 @pytest.mark.parametrize("alpha_dtype", [torch.bfloat16, torch.float32])
 def test_a_bfloat16_model_comes_back_with_its_dyt_layers_in_their_own_dtype(alpha_dtype, tmp_path):
     model = dyt.convert(tiny_llama()).bfloat16()
