@@ -17,6 +17,7 @@ from dyt.common.tables import Table
 from dyt.folding.observing import observe
 from dyt.layer import DyT
 from dyt.surgery.added_bias import takes_bias
+from dyt.surgery.carried import layouts_in
 from dyt.surgery.replacement import refuse_if_distributed
 
 NOTHING_TO_MOVE = "it has no weight or bias"
@@ -112,11 +113,19 @@ class _Judge:
         self._paths: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._paths.setdefault(module, []).append(name)
+        self._carried = {
+            part.get_submodule(name)
+            for part, layout in layouts_in(model).items()
+            for stream in layout["streams"]
+            for name in stream["norms"]
+        }
 
     def obstacles(self, layer: DyT) -> Iterator[str]:
         findings = self._findings
         if layer.weight is None and layer.bias is None and layer.gain is None:
             yield NOTHING_TO_MOVE
+        if layer in self._carried:
+            yield "its scale is carried in the stream, and its bias keeps the offset small"
         own = [layer._parameters.get(name, 0) for name in ("weight", "bias")]
         if type(layer).forward is not DyT.forward:
             yield "it has a forward of its own"

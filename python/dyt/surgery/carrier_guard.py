@@ -1,0 +1,193 @@
+"""Raises an error at each use that would silently ruin a model whose streams carry a scale.
+
+The offset is many times the signal, in a basis of its own. So a narrower dtype, dropout, an
+optimizer's step, and any weights that were made for the original all destroy it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from dyt.surgery.carried import BASIS, LAYOUT, Entrance, Layout, leave
+
+GUARD = "dyt_guard"
+_PLACE = "_dyt_carried"
+_FOREIGN = ("inputs_embeds", "decoder_inputs_embeds", "output_hidden_states")
+_RESIZE = "resize_token_embeddings"
+
+
+def refuse(what: str, remedy: str = "do that") -> NoReturn:
+    raise RuntimeError(
+        f'{what}: this model was converted with method="carrier", which keeps each token\'s scale '
+        f"in a residual stream with a basis of its own. Call dyt.restore_norms(model), {remedy}, "
+        'and call dyt.calibrate again; or convert with method="curve", which has no such limit'
+    )
+
+
+class Guard(nn.Module):
+    """A submodule of the first layer that a cast reaches, so that none has changed if it raises."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.is_distilling = False
+        self.training = False
+        # Each rewritten module's path, and the shape of its weight; each list of blocks' length.
+        self.shapes: dict[str, torch.Size | None] = {}
+        self.lengths: dict[str, int] = {}
+
+    def extra_repr(self) -> str:
+        return f"narrowest={self.dtype}"
+
+    def check_dtype(self, dtype: torch.dtype, what: str) -> None:
+        if dtype.is_floating_point and torch.finfo(dtype).eps > torch.finfo(self.dtype).eps:
+            raise RuntimeError(
+                f"{what} would ruin this model, whose carried scale needs the precision of "
+                f"{self.dtype}. Convert the original with dyt.calibrate(..., dtype={dtype}) or "
+                f"`dyt convert --dtype {str(dtype).removeprefix('torch.')}`"
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Guard:
+        dtype = fn(torch.zeros(1, dtype=self.dtype, device="cpu")).dtype
+        self.check_dtype(dtype, f"a cast to {dtype}")
+        return self
+
+    def check_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """The model's pre-hook. It finds the edits that no other hook reports."""
+        for name in _FOREIGN:
+            if kwargs.get(name) is not None and kwargs[name] is not False:
+                refuse(f"{name} needs the original's basis", "use it")
+        if getattr(getattr(model, "config", None), "output_hidden_states", False):
+            refuse("output_hidden_states needs the original's basis", "use it")
+        if torch.compiler.is_compiling():
+            return
+        for path, length in self.lengths.items():
+            if len(getattr(_at(model, path), "_modules", ())) != length:
+                refuse(f"blocks were added to {path} or taken out", "change the blocks")
+        weights = set()
+        for path, shape in self.shapes.items():
+            module = _at(model, path)
+            if module is None or vars(module).get(_PLACE) != path:
+                refuse(f"{path} was replaced", "replace it")
+            if shape is not None:
+                weight = module._parameters.get("weight")
+                is_plain = type(weight) in (nn.Parameter, Tensor)
+                if weight is None or not is_plain or weight.shape != shape or id(weight) in weights:
+                    refuse(f"the weight of {path} was tied, resized, quantised or wrapped")
+                weights.add(id(weight))
+
+    def check_state(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """The pre-hook of load_state_dict. Weights that come without a basis are the original's."""
+        has_basis = any(key.startswith(prefix) and BASIS in key for key in state)
+        if not has_basis and any(f"{prefix}{path}.weight" in state for path in self.shapes):
+            refuse("the state dict has no carried scale", "load it into the original")
+
+    def check_stream(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        """The forward hook of a stream's first and last DyT."""
+        if layer.training:
+            refuse("it is in training mode (to run it, call model.eval())", "train")
+        self.check_dtype(output.dtype, f"running in {output.dtype}")
+        device = output.device.type
+        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            self.check_dtype(torch.get_autocast_dtype(device), "autocast")
+        if torch.compiler.is_compiling():
+            return
+        if device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self.check_dtype(torch.float16, "TF32, which has the precision of float16,")
+        if output.requires_grad and not self.is_distilling:
+            output.register_hook(_refuse_backward)
+
+
+def _at(module: Any, path: str) -> nn.Module | None:
+    """As get_submodule, several times faster."""
+    for name in path.split(".") if path else ():
+        module = None if module is None else module._modules.get(name)
+    return module  # type: ignore[no-any-return]
+
+
+def _refuse_backward(_: Tensor) -> None:
+    refuse("an optimizer's step would disturb the scale, so backward is off", "train")
+
+
+def _refuse_resizing(*_: Any, **__: Any) -> None:
+    refuse("a new token's row would lack its offset", "resize the table")
+
+
+def guard(model: nn.Module, layout: Layout) -> None:
+    """Marks the model as converted, and puts it in eval mode."""
+    watcher = Guard(getattr(torch, layout["dtype"]))
+    for stream in layout["streams"]:
+        dtype = model.get_parameter(stream["writers"][0]["weight"]).dtype
+        watcher.check_dtype(dtype, f"loading it in {dtype}")
+        for layer in map(model.get_submodule, (stream["norms"][0], stream["norms"][-1])):
+            layer.register_forward_hook(watcher.check_stream)
+        watcher.shapes |= dict.fromkeys(stream["norms"])
+        for weights in (*stream["readers"], *stream["writers"]):
+            path, _, name = weights["weight"].rpartition(".")
+            shape = model.get_parameter(weights["weight"]).shape
+            watcher.shapes[path] = shape if name == "weight" else None
+    for path, module in model.named_modules():
+        if path in watcher.shapes:
+            vars(module)[_PLACE] = path
+        elif isinstance(module, (nn.ModuleList, nn.Sequential)) and any(
+            inner.startswith(f"{path}.") for inner in watcher.shapes
+        ):
+            watcher.lengths[path] = len(module)
+        if hasattr(module, _RESIZE):
+            vars(module)[_RESIZE] = _refuse_resizing
+    next(_in_order_of_casting(model)).add_module(GUARD, watcher)
+    model.register_forward_pre_hook(watcher.check_model, with_kwargs=True)
+    model.register_load_state_dict_pre_hook(watcher.check_state)
+    vars(model)[LAYOUT] = layout
+    model.eval()
+
+
+def _in_order_of_casting(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _in_order_of_casting(child)
+    if any(p is not None for p in module._parameters.values()):
+        yield module
+
+
+def unguard(model: nn.Module) -> None:
+    """Takes out all that `guard` put in, and the hooks of `carried.attach`."""
+    for module in list(model.modules()):
+        module._modules.pop(GUARD, None)
+        for name in (_PLACE, _RESIZE, LAYOUT):
+            vars(module).pop(name, None)
+        for table in hook_tables(module):
+            for key, hook in list(table.items()):
+                hook = getattr(hook, "hook", hook)  # load_state_dict wraps its hooks
+                if hook is leave or isinstance(getattr(hook, "__self__", hook), (Entrance, Guard)):
+                    del table[key]
+
+
+def hook_tables(module: nn.Module) -> list[Any]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_pre_hooks]
+
+
+@contextlib.contextmanager
+def allowing_backward(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, Guard):
+                stack.callback(setattr, module, "is_distilling", module.is_distilling)
+                module.is_distilling = True
+        yield
+
+
+def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> None:
+    """Runs before any module gets a submodule. Only this sees an adapter that is merged at once."""
+    old = owner._modules.get(name)
+    path = None if old is None else vars(old).get(_PLACE)
+    # DataParallel's replicas have the mark.
+    if path is not None and (new is None or vars(new).get(_PLACE) != path):
+        refuse(f"{path} cannot be replaced, or get an adapter")
+
+
+nn.modules.module.register_module_module_registration_hook(_on_assignment)
