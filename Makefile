@@ -16,7 +16,7 @@ CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*
 # One CMake build serves the package and the C++ tests.
 BUILD := build/venv
 
-.PHONY: demo test lint format bench sweep gpu-check clean
+.PHONY: demo test lint format docs bench sweep gpu-check clean
 
 # Status 3 is a poor verdict, which a slow machine may get in 3 minutes. The demo has still run.
 demo: .venv/dyt.stamp
@@ -40,6 +40,10 @@ lint: .venv/dev.stamp
 format: .venv/dev.stamp
 	clang-format -i $(CXX_FILES)
 	.venv/bin/ruff format
+
+# The manual as a site, in build/site. The tests build it too.
+docs: .venv/dev.stamp .venv/dyt.stamp
+	.venv/bin/mkdocs build
 
 # Measures everything in docs/measurements/speed.md again. Needs Google Benchmark and an idle machine.
 bench: .venv/dev.stamp .venv/dyt.stamp

@@ -2,11 +2,11 @@
 
 from dyt import functional
 from dyt._core import version as __version__
-from dyt._core.layer import backend
 from dyt.folding.folding import fold
 from dyt.folding.planning import plan_fold
 from dyt.hub.loading import from_pretrained
 from dyt.layer import DyT
+from dyt.ops.backend import backend
 from dyt.post_training.calibration import calibrate
 from dyt.post_training.distillation import distill
 from dyt.post_training.probing import probe

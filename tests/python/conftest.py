@@ -1,4 +1,5 @@
 import functools
+import os
 import urllib.request
 
 import hypothesis
@@ -25,7 +26,8 @@ def hub_problem():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and hub_problem():
-        pytest.skip(f"the model hub is out of reach: {hub_problem()}")
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"the model hub is out of reach: {hub_problem()}")
 
 
 @pytest.fixture(autouse=True)

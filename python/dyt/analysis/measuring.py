@@ -79,7 +79,9 @@ def activity_of(sample: Tensor, alpha: float = 1.0) -> Activity:
     return activity
 
 
-def input_sizes(model: nn.Module, names: Collection[str], passes: Sequence[Pass]) -> dict[str, float]:
+def input_sizes(
+    model: nn.Module, names: Collection[str], passes: Sequence[Pass]
+) -> dict[str, float]:
     """The rms of each named layer's input, where there is one to be had."""
     found = {n: activity_of(x) for n, x in _samples_in_training(model, names, passes).items()}
     return {n: math.hypot(a.mean, a.std) for n, a in found.items() if not a.non_finite}

@@ -63,11 +63,40 @@ def check(
     example_inputs: Mapping[str, Any],
     optimizer: torch.optim.Optimizer | None = None,
 ) -> Findings:
-    """Runs the model on `example_inputs` and lists what would go silently wrong. Changes nothing.
+    """Finds mistakes in a training setup that would raise no error. It changes nothing.
 
-    Each finding has a `kind` and the names of its `layers`. The kinds are "bypassed",
-    "not_finite", "saturated", "dead_signal", "low_precision", "not_synchronised" and, given an
-    optimizer, "not_in_optimizer" and "decayed". Under DDP or FSDP2, call it on every rank.
+    The model runs once, in eval mode. Under DDP or FSDP2, call it on every rank. These are the
+    kinds of finding:
+
+    - "bypassed": a DyT did not run. A fused path computes a norm in its place, or the inputs do
+      not reach it.
+    - "not_finite": its input or its alpha has NaN or infinity.
+    - "saturated": `abs(alpha * x) > 2` on more than half of its input.
+    - "dead_signal": it reads the residual stream, whose standard deviation is below 1e-4 there.
+    - "low_precision": a step of the learning rate's size cannot change its 16-bit alpha. Without
+      an optimizer, any 16-bit alpha counts.
+    - "not_synchronised": it was added after DDP or FSDP2 was built.
+    - "not_in_optimizer", "decayed": the optimizer lacks its parameters, or gives them weight decay.
+
+    Args:
+        model: A model with DyT layers.
+        example_inputs: Keyword arguments for one forward pass, best of real data.
+        optimizer: The optimizer to check as well.
+
+    Returns:
+        A list of findings, empty if all is well. Each has a `kind` and the names of its `layers`,
+        and printed says what to do.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: The model has no DyT, or is on the meta device.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(8), torch.nn.Linear(8, 2))
+        >>> optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
+        >>> [found.kind for found in dyt.check(model, {"input": torch.randn(4, 8)}, optimizer)]
+        ['decayed']
     """
     check_arguments(model, example_inputs)
     if example_inputs is None:

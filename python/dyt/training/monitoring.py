@@ -15,10 +15,29 @@ from dyt.training.readings import COLLAPSED_SHARE, Reading, read
 
 
 class Monitor:
-    """Reads each DyT's alpha, 1/std and saturated share, and warns once training collapses.
+    """Logs each DyT's alpha and saturation during training, and warns once training collapses.
 
-    It looks at the first forward pass in training mode and at one in `every` after that, on a
-    sample of about 65,000 elements a layer. Use it in a `with` block, or call `close`.
+    It adds forward hooks, so use it in a `with` block, or call `close`. One `RuntimeWarning` comes
+    as soon as a layer is more than half saturated, or not finite.
+
+    A reading takes a sample of whole tokens, about 65,000 elements a layer, and copies it to the
+    CPU, which synchronises a GPU. Under `torch.compile` the monitor breaks the graph at each
+    layer. Each rank sees its own part of the batch.
+
+    Args:
+        model: A model with DyT layers.
+        every: Reads the first forward pass in training mode, and one in this many after that.
+
+    Raises:
+        ValueError: The model has no DyT, or `every` is not a positive int.
+
+    Examples:
+        >>> import torch, dyt
+        >>> model = torch.nn.Sequential(dyt.DyT(4))
+        >>> with dyt.Monitor(model) as monitor:
+        ...     y = model(torch.tensor([0.0, 1.0, 2.0, 9.0]))
+        >>> monitor.metrics()["dyt/0/saturated"]
+        0.25
     """
 
     def __init__(self, model: nn.Module, *, every: int = 5) -> None:
@@ -35,7 +54,12 @@ class Monitor:
         self._handles = [m.register_forward_pre_hook(hook, with_kwargs=True) for m in self._names]
 
     def metrics(self) -> dict[str, float]:
-        """The latest readings, as `dyt/LAYER/alpha`, `.../inverse_std` and `.../saturated`."""
+        """Returns the latest readings, as a flat dict for any logger.
+
+        Returns:
+            `dyt/LAYER/alpha`; `dyt/LAYER/inverse_std`, of the layer's input; and
+            `dyt/LAYER/saturated`, the share of that input with `abs(alpha * x) > 2`.
+        """
         values = {}
         for layer, reading in self._latest.items():
             prefix = "/".join(filter(None, ("dyt", self._names[layer])))

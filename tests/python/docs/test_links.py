@@ -29,8 +29,11 @@ def test_links_and_anchors_resolve(page):
     assert broken == []
 
 
-def test_the_readme_lists_every_page_and_every_picture_is_shown():
-    assert set(PAGES[1:]) - {file for file, _ in local_links(PAGES[0])} == set()
+def test_the_index_lists_every_page_and_every_picture_is_shown():
+    index = ROOT / "docs/index.md"
+    assert index in {file for file, _ in local_links(ROOT / "README.md")}
+    listed = {index, *(file for file, _ in local_links(index))}
+    assert set((ROOT / "docs").rglob("*.md")) - listed == set()
     linked = {file for page in PAGES for file, _ in local_links(page)}
     assert set((ROOT / "docs/images").iterdir()) - linked == set()
 
