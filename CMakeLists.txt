@@ -8,6 +8,7 @@ if(NOT PROJECT_IS_TOP_LEVEL AND "${${CMAKE_PROJECT_NAME}_VERSION}" STREQUAL "")
 endif()
 
 option(DYT_HIGHWAY "Use Highway's headers if they are found" ON)
+set(DYT_X86_UP_TO avx512 CACHE STRING "The widest kernels to build: sse2, avx2 or avx512")
 set(DYT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for if nvcc can")
 set(DYT_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90. Empty means Turing through Blackwell")
 option(DYT_FAIL_ON_SPILL "Fail the build if a CUDA kernel spills a register" OFF)

@@ -45,10 +45,14 @@ function(dyt_compile_for_each_instruction_set owner source)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512cd -mavx512dq -mavx512vl)
-    dyt_compile_for(${owner} ${source} avx512 avx512 ${dyt_simd} ${avx512})
-    # With 16 registers, GCC spills less if it orders the instructions before it allocates them.
-    dyt_compile_for(${owner} ${source} avx2 avx2 ${dyt_simd} ${avx2}
-      $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns> $<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>)
+    if(DYT_X86_UP_TO STREQUAL avx512)
+      dyt_compile_for(${owner} ${source} avx512 avx512 ${dyt_simd} ${avx512})
+    endif()
+    if(NOT DYT_X86_UP_TO STREQUAL sse2)
+      # With 16 registers, GCC spills less if it orders the instructions before it allocates them.
+      dyt_compile_for(${owner} ${source} avx2 avx2 ${dyt_simd} ${avx2}
+        $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns> $<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>)
+    endif()
     # Highway 1.0 has no SSE2 target, and converts float16 wrongly below AVX2.
     dyt_compile_for(${owner} ${source} baseline sse2 portable)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
@@ -60,4 +64,9 @@ function(dyt_compile_for_each_instruction_set owner source)
   endif()
 endfunction()
 
+if(NOT DYT_X86_UP_TO MATCHES "^(sse2|avx2|avx512)$")
+  message(FATAL_ERROR "DYT_X86_UP_TO takes sse2, avx2 or avx512, but is '${DYT_X86_UP_TO}'")
+endif()
 dyt_compile_for_each_instruction_set(dyt src/cpu/target.cpp)
+string(TOUPPER DYT_UP_TO_${DYT_X86_UP_TO} dyt_widest)
+set_property(SOURCE src/cpu/dispatch.cpp PROPERTY COMPILE_DEFINITIONS ${dyt_widest})

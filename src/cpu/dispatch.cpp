@@ -25,7 +25,7 @@ struct Backends {
   std::atomic<const Kernels*> active;
 
   Backends() {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(DYT_UP_TO_SSE2)
     // These are the flags in cmake/Kernels.cmake. Clang 14's builtin does not know F16C.
     __builtin_cpu_init();
     unsigned ecx = 0;
@@ -33,11 +33,13 @@ struct Backends {
     __get_cpuid(1, &unused, &unused, &ecx, &unused);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C) != 0 &&
         __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2")) {
+#ifdef DYT_UP_TO_AVX512
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
           __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512dq") &&
           __builtin_cpu_supports("avx512vl")) {
         fastest_first[count++] = &avx512::kernels;
       }
+#endif
       fastest_first[count++] = &avx2::kernels;
     }
 #endif

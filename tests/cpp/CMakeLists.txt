@@ -24,7 +24,7 @@ foreach(source ${sources})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-if(TARGET dyt_avx2)
+if(TARGET dyt_avx512)
   add_test(NAME kernel_symbols
     COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/kernel_symbols.sh ${CMAKE_NM}
       $<TARGET_OBJECTS:dyt_avx2> $<TARGET_OBJECTS:dyt_avx512>)

@@ -1,8 +1,16 @@
-"""Chooses the dtype of the matrix products in long work."""
+"""Which dtypes go together in a layer, and which one long work computes in."""
 
 import torch
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def mixes(x: torch.dtype, parameter: torch.dtype) -> bool:
+    """The kernels' rule: one dtype, or float32 with a 16-bit type either way round."""
+    return x == parameter or any(
+        wide == torch.float32 and narrow in HALF_DTYPES
+        for wide, narrow in ((x, parameter), (parameter, x))
+    )
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dyt.common.dtypes import HALF_DTYPES
+from dyt.common.dtypes import HALF_DTYPES, mixes
 from dyt.ops.formula import SQUASHES, Form
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -51,12 +51,13 @@ def _check_input(x: Tensor, form: Form) -> None:
 
 
 def _dtypes_mix(x: Tensor, parameter: Tensor) -> bool:
-    if parameter.dtype == x.dtype:
+    if mixes(x.dtype, parameter.dtype):
         return True
-    if x.dtype in HALF_DTYPES and parameter.dtype in HALF_DTYPES:
-        device = x.device.type
-        return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return x.dtype != torch.float64 and parameter.dtype in (torch.float32, *HALF_DTYPES)
+    # Autocast gives a 16-bit model inputs of the other 16-bit type, which a norm takes too.
+    device, are_half = x.device.type, x.dtype in HALF_DTYPES and parameter.dtype in HALF_DTYPES
+    return (
+        are_half and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    )
 
 
 def _check_parameter(name: str, value: Tensor, x: Tensor, shape: tuple[int, ...] | None) -> None:

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 import dyt.ops.library  # noqa: F401  (registers torch.ops.dyt)
 from dyt._core.layer import add_forward as kernel_add_forward
 from dyt._core.layer import forward as kernel_forward
+from dyt.common.dtypes import mixes
 from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, is_watched, suits_a_function
 from dyt.ops.checks import PLAIN_TYPES, check_arguments, check_residual
 from dyt.ops.first_use import trusted, warn_of_formula
@@ -41,7 +42,7 @@ def _operator_may_run(x: Tensor, *others: Tensor | None) -> bool:
         type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and not tensor.is_nested
-        and (tensor.dtype == x.dtype or torch.float32 in (tensor.dtype, x.dtype))
+        and mixes(x.dtype, tensor.dtype)
         for tensor in (x, *others)
         if tensor is not None
     )
