@@ -1,4 +1,4 @@
-"""Checks a call's promise: runs the model before and after a change, on inputs of several kinds.
+"""Checks a change to a model by comparing its outputs before and after, on several inputs.
 
 trials = trials_for(model, model, example)      # the outputs before
 with all_or_nothing(model):
@@ -28,7 +28,7 @@ from dyt.common.tensors import tensors_in
 
 
 class Trial:
-    """One call of a model, or of a part of it, and the output that it gave before the change."""
+    """One forward pass of a model or a submodule, with its output from before the change."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Trial:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[Callable[[], object]]:
-        """The same call each time, though a model may write into its inputs, as into a cache."""
+        """Yields the forward pass, on a copy of the inputs: a model may write into its cache."""
         model = self._model
         with leaving_no_mark(model), undisturbed(model), contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -54,7 +54,7 @@ class Trial:
             yield functools.partial(self._function, **copy.deepcopy(dict(self.inputs), tensors))
 
     def outputs(self) -> list[Tensor]:
-        """Every number that the call returns now, in float64 on the CPU."""
+        """Runs the forward pass again, and returns its outputs in float64 on the CPU."""
         with self.calling() as call:
             return _numbers(call())
 
@@ -69,7 +69,7 @@ class Trial:
 def trials_for(
     model: nn.Module, function: Callable[..., object], example: Mapping[str, Any]
 ) -> list[Trial]:
-    """The example, then each variation of it that the model accepts."""
+    """Records the outputs on the example, and on each variation of it that the model accepts."""
     trials = [Trial(model, function, example)]
     arguments: list[str] = []
     with guessing():  # A traced module has no signature.
@@ -82,14 +82,14 @@ def trials_for(
 
 @contextlib.contextmanager
 def guessing() -> Iterator[None]:
-    """Silences a forward pass on made-up inputs, which may fail or warn in any way."""
+    """Suppresses errors and warnings, for a forward pass on made-up inputs that may not fit."""
     with warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
         yield
 
 
 def require(trials: Iterable[Trial], judge: Callable[[Trial], str | None], action: str) -> None:
-    """Raises ValueError unless `judge`, which names a fault or returns None, passes each trial."""
+    """Raises ValueError if `judge` finds a fault in any trial. It returns the fault, or None."""
     for trial in trials:
         start = f"{action} failed its check on {trial.description}, so nothing was changed"
         try:

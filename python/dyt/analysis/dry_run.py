@@ -1,4 +1,4 @@
-"""Runs PyTorch's operators for a trace, in which shapes matter and values hardly do."""
+"""Runs ATen operators cheaply during a trace, which needs their shapes and not their values."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _like(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 class Executor:
-    """Carries a forward pass through on the meta device, where a model may still ask for values."""
+    """Runs an operator, with a dummy result where a meta tensor is asked for its values."""
 
     def __init__(self, *, skips_products: bool) -> None:
         self._skips_products = skips_products
@@ -40,7 +40,7 @@ class Executor:
         if any(type(t) not in (Tensor, torch.nn.Parameter) or t.is_sparse for t in tensors):
             return op(*args, **kwargs)
         if any(tensor.is_meta for tensor in tensors):
-            answer = _arbitrary_answer(name, args, kwargs)
+            answer = _dummy_result(name, args, kwargs)
             return self._on_meta(op, args, kwargs) if answer is None else answer
         if self._skips_products and name in _PRODUCTS and max(map(Tensor.numel, tensors)) > _LARGE:
             shapes = self._on_meta(op, args, kwargs)
@@ -48,7 +48,7 @@ class Executor:
         return op(*args, **kwargs)
 
     def _on_meta(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Meta kernels are slow Python, and every block repeats the first one's calls."""
+        """Runs an operator on the meta device, with a cache, since meta kernels are slow Python."""
         is_pure = not op._schema.is_mutable and not op.is_view and not tensors_in(kwargs)
         key = (op, repr(_map(args, _layout)), repr(kwargs)) if is_pure else None
         if key in self._results:
@@ -61,8 +61,8 @@ class Executor:
         return result
 
 
-def _arbitrary_answer(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    """For the operators whose result's shape, or whose number, depends on values."""
+def _dummy_result(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """A dummy result for an operator that needs values, such as `item`; None for any other."""
     if name == "_local_scalar_dense":
         return False if args[0].dtype == torch.bool else 0
     if name == "equal":

@@ -1,4 +1,4 @@
-"""What following the DyTs' outputs has shown."""
+"""The result of readers.py: which layers read each DyT's output, and what prevents a fold."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Product:
 
 @dataclass
 class Findings:
-    """What one or several passes showed."""
+    """The readers of each DyT's output and of each parameter, over one or more forward passes."""
 
     epsilon: float  # of the narrowest dtype that was computed in
     # For each layer that ran, the modules whose own code held its output.
@@ -38,5 +38,5 @@ class Findings:
 
     @property
     def tolerance(self) -> float:
-        """The change in an output that rounding explains: half its digits, as errors compound."""
+        """The relative change in an output that rounding may cause: half the dtype's digits."""
         return math.sqrt(self.epsilon)

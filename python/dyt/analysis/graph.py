@@ -1,4 +1,4 @@
-"""Records one forward pass as a small graph of what was computed from what.
+"""Traces one forward pass into a small data-flow graph.
 
 Casts, reshapes, dropout and arithmetic with constants make no node, so a residual connection is
 an edge from the block's input straight to an addition. Values are tracked by storage, which makes
@@ -42,7 +42,7 @@ _KIND_OF = {name: kind for kind, names in _OPERATIONS.items() for name in names.
 
 @dataclass(eq=False)
 class Node:
-    """A step of the computation: a key of `_OPERATIONS`, "input", "attention" or "merge"."""
+    """A graph node. Its kind is a key of `_OPERATIONS`, "input", "attention" or "merge"."""
 
     index: int
     kind: str
@@ -57,7 +57,7 @@ class Node:
 
 @dataclass
 class Call:
-    """How a watched module was called."""
+    """The input shape and the arguments of one call of a norm."""
 
     shape: tuple[int, ...]
     changes_dtype: bool
@@ -67,6 +67,8 @@ class Call:
 
 @dataclass
 class Flow:
+    """The graph of one forward pass, with each call of a watched module."""
+
     nodes: list[Node] = field(default_factory=list)
     calls: dict[nn.Module, list[Call]] = field(default_factory=dict)  # in order of first call
     read_from_outside: set[nn.Module] = field(default_factory=set)
@@ -99,8 +101,8 @@ def trace(
     return recorder.flow
 
 
-def _real_tensors(tree: object) -> list[Tensor]:
-    """Masks and indices carry no signal, so only floating-point tensors get a node."""
+def _float_tensors(tree: object) -> list[Tensor]:
+    """The floating-point tensors, which alone get a graph node: masks and indices do not."""
     return [t for t in tensors_in(tree) if t.is_floating_point() or t.is_complex()]
 
 
@@ -132,7 +134,10 @@ class _Recorder(TorchDispatchMode):
         return node
 
     def _node(self, tensor: Tensor, *, is_signal: bool = False) -> Node | None:
-        """`is_signal` turns a constant into an input: learned queries start a stream too."""
+        """The graph node that made `tensor`, or None for a constant.
+
+        `is_signal` turns a constant into an input: learned queries start a residual stream too.
+        """
         key = storage_of(tensor)
         if key not in self._nodes or (is_signal and self._nodes[key] is None):
             self._nodes[key] = self._add("input", [])
@@ -140,7 +145,7 @@ class _Recorder(TorchDispatchMode):
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._depth == 0:
-            tensors = _real_tensors((args, kwargs))
+            tensors = _float_tensors((args, kwargs))
             self._entered = self._node(tensors[0], is_signal=True) if tensors else None
         self._depth += 1
 
@@ -148,7 +153,7 @@ class _Recorder(TorchDispatchMode):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
     ) -> None:
         self._depth -= 1
-        inputs, outputs = _real_tensors((args, kwargs)), _real_tensors(output)
+        inputs, outputs = _float_tensors((args, kwargs)), _float_tensors(output)
         if self._depth or self._entered is None or not outputs:
             return
         node = self._add("norm", [self._entered])
@@ -173,7 +178,7 @@ class _Recorder(TorchDispatchMode):
         if self._depth == 0:
             if any(storage_of(t) in self._given_indices for t in _indices(args)):
                 self._given_indices.update(map(storage_of, _indices(result)))
-            self._record(name, args, _real_tensors((args, kwargs)), _real_tensors(result))
+            self._record(name, args, _float_tensors((args, kwargs)), _float_tensors(result))
         return result
 
     def _record(

@@ -1,4 +1,4 @@
-"""Small inputs for models that describe their own: those of transformers, timm and torch.nn.
+"""Makes up small example inputs for models of transformers, timm and torch.nn.
 
 They are guesses from argument names, configs and first layers. The caller tries them in turn.
 """
@@ -33,7 +33,7 @@ _TORCH_TRANSFORMERS = (
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SEQUENCES = ("hidden_states", "inputs_embeds", "query_embeds", "inputs", "past_values")
 # Integer arguments that describe a signal of _TOKENS patches, by the end of their name.
-_COMPANIONS: dict[str, list[Any]] = {
+_INTEGER_ARGUMENTS: dict[str, list[Any]] = {
     "grid_thw": [[1, _SIDE, _SIDE]],
     "spatial_shapes": [[_SIDE, _SIDE]],
     "merge_sizes": [1],
@@ -63,14 +63,17 @@ def argument_names(function: Callable[..., object]) -> list[str]:
 
 
 def for_model(model: nn.Module) -> Iterator[Iterator[Attempt]]:
-    """For each way into the model, the inputs to try, the fullest first."""
+    """Yields the inputs to try for `forward`, then for each method like `get_image_features`.
+
+    Those that reach most of the model come first.
+    """
     names = argument_names(model.forward)
     if isinstance(model, _TORCH_TRANSFORMERS):
         width = next(m.embed_dim for m in model.modules() if isinstance(m, nn.MultiheadAttention))
         names = [name for name in names if name in ("src", "tgt", "memory")]
-        yield iter([(model, {name: _signal(model, (_SIDE, _SIDE, width)) for name in names})])
+        yield iter([(model, {name: _random_input(model, (_SIDE, _SIDE, width)) for name in names})])
     elif not comes_from(model, "transformers", "PreTrainedModel"):
-        yield ((model, {names[0]: _signal(model, shape)}) for shape in _timm_shapes(model))
+        yield ((model, {names[0]: _random_input(model, shape)}) for shape in _timm_shapes(model))
     else:
         yield ((model, inputs) for inputs in _for_transformers(model, model.forward))
         # A multimodal model wants a placeholder token for each patch, but these methods do not.
@@ -80,7 +83,10 @@ def for_model(model: nn.Module) -> Iterator[Iterator[Attempt]]:
 
 
 def for_block(block: nn.Module) -> Iterator[Attempt]:
-    """Runs one block of a stack twice, so that a norm at its end is seen to feed the next."""
+    """Yields the inputs to try for one residual block on its own.
+
+    The block runs twice, so that a norm at its end is seen to feed the next.
+    """
     names = argument_names(block.forward)
     vectors = (len(p) for p in block.parameters() if p.ndim == 1)
     widths = dict.fromkeys([*_input_widths(block)[:1], *itertools.islice(vectors, 1)])
@@ -92,9 +98,12 @@ def for_block(block: nn.Module) -> Iterator[Attempt]:
     for width in widths if names else ():
         grid = (_SIDE, _SIDE)
         for shape in (1, _TOKENS, width), (_TOKENS, width), (1, width, _TOKENS), (1, *grid, width):
-            inputs = {**_companions(block, block.forward), names[0]: _signal(block, shape)}
+            inputs = {
+                **_other_arguments(block, block.forward),
+                names[0]: _random_input(block, shape),
+            }
             if "position_embeddings" in names:
-                turn = _signal(block, (*shape[:-1], head))
+                turn = _random_input(block, (*shape[:-1], head))
                 yield twice, inputs | {"position_embeddings": (turn, turn)}
             yield twice, inputs
 
@@ -104,23 +113,23 @@ def _device(model: nn.Module) -> torch.device:
     return next((device for device in devices if device.type == "meta"), devices[0])
 
 
-def _signal(model: nn.Module, shape: Shape) -> Tensor:
+def _random_input(model: nn.Module, shape: Shape) -> Tensor:
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return noise.to(_device(model), dtype)
 
 
 def _integers(model: nn.Module, values: list[Any]) -> Tensor:
-    """Real even for a model on the meta device, since its code may branch on them."""
+    """An integer input, never on the meta device, since the model's code may branch on it."""
     device = _device(model)
     return torch.tensor(values, device="cpu" if device.type == "meta" else device)
 
 
-def _companions(model: nn.Module, function: Callable[..., object]) -> Inputs:
-    """The known integer arguments, and None for any other that is required."""
+def _other_arguments(model: nn.Module, function: Callable[..., object]) -> Inputs:
+    """Values for known integer arguments such as `grid_thw`, and None for other required ones."""
     inputs: Inputs = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if values := next((v for end, v in _COMPANIONS.items() if name.endswith(end)), None):
+        if values := next((v for end, v in _INTEGER_ARGUMENTS.items() if name.endswith(end)), None):
             inputs[name] = _integers(model, values)
         elif (
             parameter.default is parameter.empty
@@ -139,7 +148,7 @@ def _input_channels(model: nn.Module) -> int:
 
 
 def _input_widths(model: nn.Module) -> list[int]:
-    """What the first linear layer takes, and the first convolution as a flattened patch."""
+    """The input widths of the first linear layer, and of the first convolution's flat patch."""
     linear = (m.in_features for m in model.modules() if isinstance(m, nn.Linear))
     patch = (math.prod(m.weight.shape[1:]) for m in model.modules() if isinstance(m, _CONVOLUTIONS))
     return [*itertools.islice(linear, 1), *itertools.islice(patch, 1)]
@@ -152,17 +161,17 @@ def _timm_shapes(model: nn.Module) -> list[Shape]:
     return list(dict.fromkeys((1, _input_channels(model), *_pair(s)) for s in sizes if s))
 
 
-def _setting(config: Any, *names: str) -> Any:
+def _config_value(config: Any, *names: str) -> Any:
     """The first of `names` that is set in the config or, failing that, in a config inside it."""
     for name in names:
         if value := getattr(config, name, None):
             return value
     inner = (value for value in vars(config).values() if hasattr(value, "model_type"))
-    return next(filter(None, (_setting(part, *names) for part in inner)), None)
+    return next(filter(None, (_config_value(part, *names) for part in inner)), None)
 
 
 def _signal_shapes(model: nn.Module, name: str) -> list[Shape]:
-    setting = functools.partial(_setting, model.config)
+    setting = functools.partial(_config_value, model.config)
     widths = _input_widths(model)
     patches: list[Shape] = [
         shape for w in reversed(widths) for shape in ((_TOKENS, w), (1, _TOKENS, w))
@@ -183,21 +192,21 @@ def _signal_shapes(model: nn.Module, name: str) -> list[Shape]:
 
 def _for_transformers(model: nn.Module, function: Callable[..., object]) -> Iterator[Inputs]:
     names = argument_names(function)
-    vocabulary = _setting(model.config, "vocab_size") or 2
+    vocabulary = _config_value(model.config, "vocab_size") or 2
     tokens = _integers(model, [[(3 + i) % vocabulary for i in range(_TOKENS)]])
     text = {name: tokens for name in names if name.endswith("input_ids")}
     common: Inputs = {"use_cache": False} if "use_cache" in names else {}
     if "decoder_input_ids" in text:
         common["decoder_input_ids"] = text.pop("decoder_input_ids")
-    elif "encoder_hidden_states" in names and _setting(model.config, "add_cross_attention"):
-        shape: Shape = (1, _TOKENS, _setting(model.config, "hidden_size"))
-        common["encoder_hidden_states"] = _signal(model, shape)
-    companions = _companions(model, function)
+    elif "encoder_hidden_states" in names and _config_value(model.config, "add_cross_attention"):
+        shape: Shape = (1, _TOKENS, _config_value(model.config, "hidden_size"))
+        common["encoder_hidden_states"] = _random_input(model, shape)
+    others = _other_arguments(model, function)
     # Patches need placeholders among the tokens, so such a model is traced a tower at a time.
-    has_placeholders = text and _setting(model.config, "image_token_id", "audio_token_id")
+    has_placeholders = text and _config_value(model.config, "image_token_id", "audio_token_id")
     for name in () if has_placeholders else names:
         for shape in _signal_shapes(model, name) if not (text and name in _SEQUENCES) else ():
-            yield {**companions, **common, **text, name: _signal(model, shape)}
+            yield {**others, **common, **text, name: _random_input(model, shape)}
     if text:
         yield {**common, **text}
-        yield {**companions, **common, **text}
+        yield {**others, **common, **text}

@@ -1,4 +1,4 @@
-"""Measures the signal at each norm of a new model: its size, and how it reacts to noise."""
+"""Measures the activations at each norm of a new model: their rms, and their growth of noise."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LARGEST_SAMPLE = 1 << 16
 
 
 def varies(inputs: Mapping[str, Any]) -> bool:
-    """Whether the inputs hold data. A batch of zeros or ones gives only a shape."""
+    """Whether the inputs hold real data, and not one constant such as zeros."""
     tensors = [t for t in tensors_in(inputs) if t.numel() and not t.is_meta and not t.is_nested]
     return bool(tensors) and len(max(tensors, key=Tensor.numel).nan_to_num().unique()) > 1
 
@@ -56,7 +56,10 @@ def sample_inputs(
 def _samples_in_training(
     model: nn.Module, names: Collection[str], passes: Iterable[Pass], noise: float = 0
 ) -> dict[str, Tensor]:
-    """Without dropout, but with BatchNorm as in training: untrained, it normalises only then."""
+    """Samples the layers' inputs in eval mode, but with BatchNorm on batch statistics.
+
+    An untrained BatchNorm normalises only then.
+    """
     samples: dict[str, Tensor] = {}
     for function, inputs in passes:
         # The example has passed once, but may be too small for a BatchNorm, or hold a used cache.
@@ -82,13 +85,13 @@ def activity_of(sample: Tensor, alpha: float = 1.0) -> Activity:
 def input_sizes(
     model: nn.Module, names: Collection[str], passes: Sequence[Pass]
 ) -> dict[str, float]:
-    """The rms of each named layer's input, where there is one to be had."""
+    """The rms of each named layer's input, for the layers that ran and got finite values."""
     found = {n: activity_of(x) for n, x in _samples_in_training(model, names, passes).items()}
     return {n: math.hypot(a.mean, a.std) for n, a in found.items() if not a.non_finite}
 
 
 def amplification(model: nn.Module, names: Collection[str], passes: Sequence[Pass]) -> float:
-    """How many times a small disturbance of the named layers has grown where it is largest.
+    """The largest factor by which noise on the named layers' outputs grows in a forward pass.
 
     It stands in for the size of the gradients, which would take the memory of a backward pass.
     """

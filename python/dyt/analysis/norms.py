@@ -1,4 +1,4 @@
-"""Finds a model's norms, and says of each what it is, what it does and whether it should go."""
+"""Finds a model's norms, with each one's kind and role and whether a DyT can replace it."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Norm:
 
     @property
     def parameter_names(self) -> dict[str, str]:
-        """What the module calls its "weight" and its "bias", of those that it has."""
+        """Maps "weight" and "bias" to the module's own names for them, such as "gamma"."""
         names = {"weight": self._behaviour.weight, "bias": self._behaviour.bias}
         return {ours: theirs for ours, theirs in names.items() if theirs is not None}
 
@@ -89,7 +89,7 @@ class Survey:
 
 
 def find_norms(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> list[Norm]:
-    """One entry for each distinct norm, in order of execution where traced. Changes nothing."""
+    """Lists the model's distinct norms, in order of execution where traced. Changes nothing."""
     return survey(model, example_inputs).norms
 
 
@@ -152,7 +152,7 @@ def _recognise_all(model: nn.Module, recognise: Recogniser) -> dict[nn.Module, B
 
 
 def _align_repeated_blocks(roles: dict[nn.Module, str], paths: dict[nn.Module, list[str]]) -> None:
-    """The norm that ends the last of several like blocks is a post-norm if the others are."""
+    """Labels the last block's closing norm a post-norm, if it is one in the other blocks."""
     place = {
         module: re.sub(r"\.\d+(?=\.)", ".*", f".{names[0]}") for module, names in paths.items()
     }

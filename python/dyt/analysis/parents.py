@@ -1,4 +1,4 @@
-"""Finds a parent that uses a norm's attributes itself, even on a path that did not run.
+"""Finds a parent module whose `forward` reads a norm's weight, even on a branch that did not run.
 
 A typical one hands the weight to a fused GPU kernel, and calls the norm only on the CPU.
 """
@@ -16,7 +16,7 @@ _HARMLESS = {"dtype", "device", "shape", "requires_grad", "eps", "normalized_sha
 
 def attribute_read_by(parent: nn.Module, child_name: str) -> str | None:
     """The name of an attribute of the child that the parent's forward pass reads, if any."""
-    for child, *rest in _chains(type(parent)):  # type: ignore[arg-type]
+    for child, *rest in _attribute_chains(type(parent)):  # type: ignore[arg-type]
         if child == child_name and _is_a_value(rest) and not hasattr(nn.Module, rest[0]):
             return rest[0]
     return None
@@ -27,7 +27,7 @@ def weight_reader(model: nn.Module, name: str, *, values_only: bool) -> str | No
     path = name.split(".") if name else []
     for depth in range(len(path)):
         outer, inner = ".".join(path[:depth]), path[depth:]
-        for chain in _chains(type(model.get_submodule(outer))):  # type: ignore[arg-type]
+        for chain in _attribute_chains(type(model.get_submodule(outer))):  # type: ignore[arg-type]
             rest = chain[len(inner) :] if chain[: len(inner)] == inner else []
             if rest[:1] in (["weight"], ["bias"]) and (_is_a_value(rest) or not values_only):
                 return outer or "the model"
@@ -39,8 +39,8 @@ def _is_a_value(attributes: list[str]) -> bool:
 
 
 @functools.cache
-def _chains(parent_class: type[nn.Module]) -> list[list[str]]:
-    """The names in each `self.child.attribute` that `forward` can reach."""
+def _attribute_chains(parent_class: type[nn.Module]) -> list[list[str]]:
+    """Each `self.a.b` in `forward` and in the methods that it calls, as a list of names."""
     chains: list[list[str]] = []
     pending, seen = ["forward"], {"forward"}
     while pending:

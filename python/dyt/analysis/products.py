@@ -1,4 +1,4 @@
-"""Recognises the operators that apply one linear map, with a bias, at every position."""
+"""Recognises linear layers and convolutions among ATen operators, and picks out their operands."""
 
 from __future__ import annotations
 

@@ -1,8 +1,7 @@
-"""Follows each DyT's output through one forward pass, to everything that reads it.
+"""Finds every operator that reads a DyT's output in one forward pass.
 
-The graph of flow.py leaves out scaling and axes, and a fold depends on both. So here each element
-of an output is labelled with its channel, and any operator that is not known to be harmless counts
-as a reader.
+graph.py leaves out scaling and axes, and a fold depends on both. So here each element of an output
+is labelled with its channel, and any operator that is not known to be harmless counts as a reader.
 """
 
 from __future__ import annotations
@@ -42,21 +41,24 @@ class _Labels:
 
 
 def follow(model: nn.Module, run: Callable[[], object], findings: Findings) -> None:
-    """Adds to `findings` what `run`, a pass through `model` or a part of it, shows."""
-    follower = _Follower(model, findings)
+    """Calls `run`, a forward pass, and adds the readers of each DyT's output to `findings`."""
+    finder = _ReaderFinder(model, findings)
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if not comes_from(module, "torch", "ScriptModule"):
-                stack.enter_context(follower.watching(module))
+                stack.enter_context(finder.watching(module))
         # Below autograd, a linear layer comes as one operator with its bias.
-        with unfused(), torch._C._AutoDispatchBelowAutograd(), follower:
+        with unfused(), torch._C._AutoDispatchBelowAutograd(), finder:
             output = run()
-    follower.refuse(output, "the model returns its output")
-    follower.refuse_survivors()
+    finder.refuse(output, "the model returns its output")
+    finder.refuse_survivors()
 
 
 class _WatchedParameters(dict[str, Any]):
-    """Even `layer.weight.dtype`, which is no operator, fails once the weight is gone."""
+    """A module's `_parameters`, which reports each access to the weight or the bias.
+
+    Even `layer.weight.dtype`, which is no operator, fails once the weight is folded away.
+    """
 
     on_read: Callable[[], None]
 
@@ -66,7 +68,7 @@ class _WatchedParameters(dict[str, Any]):
         return super().__getitem__(name)
 
 
-class _Follower(TorchDispatchMode):
+class _ReaderFinder(TorchDispatchMode):
     def __init__(self, model: nn.Module, findings: Findings) -> None:
         super().__init__()
         self._findings = findings
@@ -140,11 +142,12 @@ class _Follower(TorchDispatchMode):
         return [found for t in tensors_in(tree) if (found := self._labels.get(storage_of(t)))]
 
     def refuse(self, tree: object, reason: str) -> None:
+        """Marks as not foldable each DyT whose output is in `tree`."""
         for labels in self._labels_in(tree):
             self._findings.obstacles.setdefault(labels.layer, reason)
 
     def refuse_survivors(self) -> None:
-        """What is still alive is held by an attribute, a cache or an output of some other type."""
+        """Marks as not foldable each DyT whose output outlives the forward pass, as in a cache."""
         obstacles = self._findings.obstacles
         if any(labels.layer not in obstacles for labels in self._labels.values()):
             gc.collect()
@@ -161,14 +164,16 @@ class _Follower(TorchDispatchMode):
         self._findings.operands.update(id(t) for t in inputs if isinstance(t, nn.Parameter))
         if isinstance(result, Tensor) and is_ordinary(result):
             self._findings.epsilon = max(self._findings.epsilon, torch.finfo(result.dtype).eps)
-        if name.rstrip("_") in _DROPOUTS and self._drops(name, args, result):
+        if name.rstrip("_") in _DROPOUTS and self._follow_dropout(name, args, result):
             return result
         if not func._schema.is_mutable:
-            if _reads_no_values(name, args, result) or self._copies(
+            if _reads_no_values(name, args, result) or self._follow_copy(
                 func, name, args, kwargs, result
             ):
                 return result
-            if (operands := operands_of(func, name, args, kwargs)) and self._maps(operands):
+            if (operands := operands_of(func, name, args, kwargs)) and self._record_product(
+                operands
+            ):
                 return result
         inputs = inputs[:1] if name in _CASTS else inputs  # The second only gives a dtype.
         self.refuse(inputs, f"{self._names[self._running[-1]]} reads its output ({name})")
@@ -176,8 +181,11 @@ class _Follower(TorchDispatchMode):
             self._note_use(self._parameters.regions(tensor), None)
         return result
 
-    def _drops(self, name: str, args: tuple[Any, ...], result: Tensor) -> bool:
-        """Dropout commutes with a DyT's weight, but in training it drops the bias too."""
+    def _follow_dropout(self, name: str, args: tuple[Any, ...], result: Tensor) -> bool:
+        """Passes the channel labels through dropout, and returns whether its input had any.
+
+        Dropout commutes with a DyT's weight, but in training it drops the bias too.
+        """
         labels = self._labels.get(storage_of(args[0]))
         if labels is None:
             return False
@@ -187,10 +195,10 @@ class _Follower(TorchDispatchMode):
             self._label(result, labels.layer, labels.of(args[0]))
         return True
 
-    def _copies(
+    def _follow_copy(
         self, func: Any, name: str, args: tuple[Any, ...], kwargs: Any, result: Any
     ) -> bool:
-        """Carries the labels over to a cast or a rearranged copy."""
+        """Passes the channel labels through a cast or a copy, and returns whether it did."""
         labels = self._labels.get(storage_of(args[0])) if name in _CASTS + _COPIES else None
         if labels is None or not is_ordinary(result):
             return False
@@ -200,8 +208,8 @@ class _Follower(TorchDispatchMode):
         self._label(result, labels.layer, channels)
         return True
 
-    def _maps(self, operands: Operands) -> bool:
-        """Records a product of a DyT's output."""
+    def _record_product(self, operands: Operands) -> bool:
+        """Records a linear layer that reads a DyT's output, and returns whether this one does."""
         x, weight, bias, axis = operands
         labels = self._labels.get(storage_of(x))
         if labels is None:
@@ -224,7 +232,7 @@ class _Follower(TorchDispatchMode):
 
 
 def _reads_no_values(name: str, args: tuple[Any, ...], result: object) -> bool:
-    """Whether it makes a view, or a constant of the same form."""
+    """Whether the operator only makes a view, or a new tensor as `zeros_like` does."""
     if name.endswith("_like") or name.startswith("new_"):
         return True
     if not (args and isinstance(args[0], Tensor) and (outputs := tensors_in(result))):

@@ -1,4 +1,4 @@
-"""Tells what a module computes by running a copy of it, whatever its class is called."""
+"""Recognises a LayerNorm or RMSNorm by running a copy of the module, whatever its class."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _FUSED = "it does more than normalise, scale and shift (a fused activation?), an
 
 @dataclass(frozen=True)
 class Behaviour:
-    """y = (parameter `weight` + `weight_offset`) * normalise(x) + parameter `bias`."""
+    """What a norm computes: (`weight` + `weight_offset`) * normalise(x) + `bias`."""
 
     kind: str
     shape: Shape  # empty if the module takes any width
@@ -42,7 +42,7 @@ class Behaviour:
 
 
 class Recogniser:
-    """Probes each distinct configuration of a class once."""
+    """Recognises norms, with one test run for each distinct configuration of a class."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Behaviour | None] = {}
@@ -96,7 +96,10 @@ def _fingerprint(module: nn.Module) -> tuple[object, ...]:
 
 
 def _randomised_copy(module: nn.Module) -> nn.Module:
-    """A CPU copy without hooks. Default values would hide `1 + weight` and the bias."""
+    """A CPU copy with random parameters and no hooks.
+
+    Default values would hide `1 + weight` and the bias.
+    """
     twin = copy.copy(module)
     state = vars(twin)
     for name, value in list(state.items()):
@@ -149,8 +152,11 @@ def _declared_shape(module: nn.Module) -> Shape:
 
 
 def _probes(shape: Shape, rank: int | None) -> Iterator[tuple[bool, Tensor]]:
-    """Inputs in each layout. No other axis is as long as the features, and none is missing:
-    on two axes GroupNorm(1) is a LayerNorm."""
+    """Yields test inputs, with channels last and first.
+
+    No other axis is as long as the features, and none is missing: on two axes GroupNorm(1) is a
+    LayerNorm.
+    """
     batch, *others = [size for size in (2, 3, 5, 4, 7, 6, 9, 8) if size not in shape]
     for extra in (1, 2, 3) if rank is None else (max(rank - len(shape) - 1, 0),):
         layouts = {False: (batch, *others[:extra], *shape), True: (batch, *shape, *others[:extra])}
@@ -184,7 +190,7 @@ def _recognise(module: nn.Module, rank: int | None) -> Behaviour | None:
 
 
 def _eps(twin: nn.Module, x: Tensor, channels_first: bool) -> float:
-    """As declared, or else from how much less a faint input is amplified than a strong one."""
+    """The norm's eps: its attribute, or else an estimate from its output on a tiny input."""
     for name, value in vars(twin).items():
         if "eps" in name and isinstance(value, float):
             return value
@@ -238,7 +244,7 @@ def _normalisations(x: Tensor, feature_axes: int) -> Iterator[tuple[str, Tensor]
 
 
 def _describe_torch_norm(twin: nn.Module, base: type[nn.Module], kind: str) -> Behaviour:
-    """BatchNorm, InstanceNorm and GroupNorm, whose subclasses may add to the forward pass."""
+    """Describes a BatchNorm, InstanceNorm or GroupNorm; a subclass may add to its `forward`."""
     width: int = vars(twin).get("num_features") or vars(twin)["num_channels"]
     is_plain = False
     for sizes in ((3,), (3, 5), (3, 5, 4)):

@@ -34,7 +34,7 @@ class Region:
         return self.name == other.name and self.start < other.stop and other.start < self.stop
 
     def of(self, values: Tensor) -> Tensor:
-        """The same view of the parameter, or of a copy with its strides."""
+        """Takes this view of `values`, which is the parameter or a copy with its strides."""
         return values.as_strided(self.shape, self.strides, values.storage_offset() + self.start)
 
 
@@ -43,7 +43,7 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Not quantised, sharded, sparse, nested or empty."""
+    """Whether this is a plain, non-empty, dense tensor of floats of 16 bits or more."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
@@ -63,7 +63,7 @@ class ParameterMap:
                     self._by_storage.setdefault(storage_of(p), []).append((name, p))
 
     def regions(self, tensor: Tensor) -> list[Region]:
-        """One for each parameter that `tensor` lies in, so a tied weight has several."""
+        """The part of each parameter that `tensor` views. A tied weight gives several."""
         regions = []
         for name, p in self._by_storage.get(storage_of(tensor), ()):
             start = int(tensor.storage_offset() - p.storage_offset())

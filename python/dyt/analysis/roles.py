@@ -1,4 +1,4 @@
-"""Reads each norm's role off the data flow. Names mislead; residual connections do not."""
+"""Finds each norm's role, such as "attention" or "final", from the graph's residual connections."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from dyt.analysis.graph import Flow, Node
 
 OFF_STREAM = ("branch_output", "inner", "query_key")  # whose input may rightly start near 0
 _SUMS = ("add", "merge")
-_MAPS = ("linear", "convolution")
+_LINEAR = ("linear", "convolution")
 _ATTENDS = ("attention", "product")
-_WORK = (*_MAPS, *_ATTENDS, "norm", "mixing")
+_WORK = (*_LINEAR, *_ATTENDS, "norm", "mixing")
 
 
 def _walk(
@@ -45,7 +45,7 @@ def _has(nodes: Iterable[Node], *kinds: str) -> bool:
 
 @dataclass
 class _Residual:
-    """`total = skip + branch(skip)`."""
+    """A residual block: `total = skip + branch(skip)`."""
 
     total: Node
     skip: Node
@@ -68,10 +68,10 @@ def _as_residual(total: Node) -> _Residual | None:
         return _Residual(total, skip, branch)
     # The shortcut may be a projection, a gate or a mix of several streams.
     for shortcut, other in (total.inputs, reversed(total.inputs)):
-        if shortcut.kind in (*_MAPS, "product", "merge", "mixing"):
+        if shortcut.kind in (*_LINEAR, "product", "merge", "mixing"):
             for start in sorted(shortcut.inputs, key=lambda node: node.index):
                 branch = _between(start, other)
-                if _has(start.readers, "norm") and _has(branch, "norm") and _has(branch, *_MAPS):
+                if _has(start.readers, "norm") and _has(branch, "norm") and _has(branch, *_LINEAR):
                     return _Residual(total, start, branch)
                 if start.kind == "norm" and start.inputs and _has(branch, "attention"):
                     return _Residual(total, start.inputs[0], {start, *branch})
@@ -79,7 +79,7 @@ def _as_residual(total: Node) -> _Residual | None:
 
 
 def _mark_attention(nodes: list[Node]) -> None:
-    """Written-out attention is a softmax of a product of two signals; a router's is not."""
+    """Relabels as "attention" each softmax of a product of two activations, unlike a router's."""
     for softmax in (node for node in nodes if node.kind == "softmax"):
         # Talking heads put a linear layer between the two.
         passed = (*_SUMS, "activation", *(("linear",) if softmax.rank >= 4 else ()))
@@ -110,12 +110,12 @@ class Structure:
                 self._precedes_block.add(node)
 
     def _spans_blocks(self, outer: _Residual) -> bool:
-        """Whether this is a long shortcut round a whole stack, as in a U-Net."""
+        """Whether this is a long skip connection around several blocks, as in a U-Net."""
         inner = (self._residuals[node] for node in outer.branch if node in self._residuals)
         return sum(_has(r.branch, "norm") or _has(r.total.readers, "norm") for r in inner) > 1
 
     def roles(self) -> dict[nn.Module, str]:
-        """A module that runs in several places gets the role of its first."""
+        """Each norm's role, from its first call."""
         roles: dict[nn.Module, str] = {}
         for node in self._nodes:
             if node.kind == "norm" and node.module is not None and node.module not in roles:
@@ -133,7 +133,7 @@ class Structure:
         return {n.module: counts[n] for n in reversed(self._nodes) if n.module is not None}
 
     def embedding_groups(self) -> list[list[Node]]:
-        """For each stream that starts from tokens, all the lookups that are summed into it."""
+        """For each residual stream that starts from tokens, the embeddings summed into it."""
         groups: dict[Node, list[Node]] = {}
         for node in self._nodes:
             if node.kind == "embedding":
@@ -143,7 +143,7 @@ class Structure:
         return [group for group in groups.values() if any(n.looks_up_tokens for n in group)]
 
     def fed_by_tokens(self) -> set[nn.Module]:
-        """The norms downstream of such a stream's start."""
+        """The norms whose input depends on a token embedding."""
         reached = {node for group in self.embedding_groups() for node in group}
         for node in self._nodes:
             if not reached.isdisjoint(node.inputs):
@@ -154,16 +154,16 @@ class Structure:
         is_outside_blocks = node not in self._enclosing and node not in self._residuals
         return is_outside_blocks and node.kind in (*_SUMS, "norm", "linear")
 
-    def _carries(self, node: Node) -> bool:
+    def _is_plain_sum(self, node: Node) -> bool:
         return node.kind in _SUMS and node not in self._residuals
 
     def _role(self, norm: Node) -> str:
-        sources = _before(norm, self._carries)
-        readers = _after(norm, self._carries)
+        sources = _before(norm, self._is_plain_sum)
+        readers = _after(norm, self._is_plain_sum)
         residual = self._enclosing.get(norm)
         if residual is not None and residual.skip in sources:
             return _branch_role(_after(norm, residual.branch.__contains__) & residual.branch)
-        if _has(readers, *_ATTENDS) and _has(sources, *_MAPS) and not _has(readers, *_MAPS):
+        if _has(readers, *_ATTENDS) and _has(sources, *_LINEAR) and not _has(readers, *_LINEAR):
             return "query_key"
         if self._is_post_norm(norm):
             return "post_norm"
@@ -173,11 +173,13 @@ class Structure:
 
     def _is_on_stream(self, norm: Node) -> bool:
         return not self._skips.isdisjoint(
-            [norm, *filter(self._carries, _after(norm, self._carries))]
+            [norm, *filter(self._is_plain_sum, _after(norm, self._is_plain_sum))]
         )
 
     def _closed_blocks(self, norm: Node) -> list[_Residual]:
-        return [self._residuals[n] for n in _before(norm, self._carries) if n in self._residuals]
+        return [
+            self._residuals[n] for n in _before(norm, self._is_plain_sum) if n in self._residuals
+        ]
 
     def _is_post_norm(self, norm: Node) -> bool:
         blocks = self._closed_blocks(norm)
@@ -185,11 +187,13 @@ class Structure:
             return True
         # The last of a stack feeds no further block, but its own block began at a post-norm.
         starts = {block.skip for block in blocks}
-        starts.update(*(_before(node, self._carries) for node in starts if self._carries(node)))
+        starts.update(
+            *(_before(node, self._is_plain_sum) for node in starts if self._is_plain_sum(node))
+        )
         return any(n.kind == "norm" and bool(self._closed_blocks(n)) for n in starts)
 
     def _role_inside(self, norm: Node, residual: _Residual, readers: Collection[Node]) -> str:
-        if residual.total in readers and not _has(readers, *_MAPS):
+        if residual.total in readers and not _has(readers, *_LINEAR):
             return "branch_output"
         later = _after(norm, residual.branch.__contains__) & residual.branch
         earlier = _before(norm, residual.branch.__contains__) & residual.branch
@@ -210,16 +214,16 @@ class Structure:
             return "query_key" if _has(rest, "product") and _has(rest, "routing") else "final"
         if is_first and _has(sources, "convolution") and _has(readers, "activation"):
             return "stem"
-        near = _after(norm, lambda n: self._carries(n) or n.kind in _MAPS)
-        if self._skips & self._plain_maps(norm):
+        near = _after(norm, lambda n: self._is_plain_sum(n) or n.kind in _LINEAR)
+        if self._skips & self._linear_readers(norm):
             return "embedding" if is_first else "transition"
         if _attends_to_itself(near):
             return "attention"  # of a block with no plain shortcut
         return "embedding" if is_first else "final"
 
-    def _plain_maps(self, norm: Node) -> set[Node]:
+    def _linear_readers(self, norm: Node) -> set[Node]:
         """The outputs of the linear layers that read `norm`, and of the norms right after them."""
-        maps = {node for node in norm.readers if node.kind in _MAPS}
+        maps = {node for node in norm.readers if node.kind in _LINEAR}
         return maps | {node for m in maps for node in m.readers if node.kind == "norm"}
 
 

@@ -1,4 +1,4 @@
-"""The user's say in a conversion: which norms to take, and their starting alpha."""
+"""Applies the arguments `include`, `exclude`, `keep` and `alpha` to a model's norms."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _KINDS = ("layernorm", "rmsnorm", "batchnorm", "groupnorm", "instancenorm", "oth
 
 
 def select(argument: str, selection: Selection, norms: list[Norm], model: nn.Module) -> set[Norm]:
-    """Each string is a role, a kind, or a glob for the path of a norm or of a module around it."""
+    """Picks norms by role, by kind, by a glob for their path or a parent's, or by a function."""
     if selection is None:
         return set()
     if callable(selection) and not isinstance(selection, (type, nn.Module)):

@@ -1,4 +1,4 @@
-"""Puts a model back as it was: after a forward pass that changed it, or an edit that failed."""
+"""Saves and restores a model's state, to undo a forward pass's side effects or a failed edit."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Snapshot:
                 self._unwritten.setdefault(storage_of(tensor), []).append(tensor.data)
 
     def watching_writes(self) -> contextlib.AbstractContextManager[object]:
-        """While this is open, in-place writes on this thread can be undone."""
+        """Copies a tensor before each in-place write on this thread, so that it can be restored."""
         return _CopyOnWrite(self)
 
     def before_write(self, target: Tensor) -> None:
@@ -79,7 +79,7 @@ def _place(tensor: Tensor) -> object:
 
 
 def _is_container(value: object) -> bool:
-    """Subclasses of other libraries may be frozen."""
+    """Whether this is a standard dict, list or set. Other libraries' subclasses may be frozen."""
     is_standard = type(value).__module__ in ("builtins", "collections")
     return is_standard and isinstance(value, (dict, list, set))
 
@@ -108,7 +108,7 @@ class _CopyOnWrite(TorchDispatchMode):
 
 @contextlib.contextmanager
 def leaving_no_mark(model: nn.Module) -> Iterator[None]:
-    """Undoes whatever the block does to the model, as when BigBird drops its sparse attention."""
+    """Restores the model on exit, since a forward pass may change it, as BigBird's does."""
     snapshot = Snapshot(model)
     try:
         with snapshot.watching_writes():
@@ -119,7 +119,7 @@ def leaving_no_mark(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[None]:
-    """Undoes whatever the block does to the model, if the block raises."""
+    """Restores the model if the `with` block raises."""
     snapshot = Snapshot(model)
     try:
         with snapshot.watching_writes():

@@ -1,4 +1,4 @@
-"""Gathers what one or several forward passes show of a model's norms."""
+"""Traces one or more forward passes, and collects each norm's calls, role and depth."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Tracer:
         self.covered |= self._watched
 
     def run_made_up(self, model: nn.Module) -> None:
-        """Traces the largest parts that can be, and then single blocks that have still not run."""
+        """Traces each library model on made-up inputs, then each block that was not reached."""
         parts = [module for module in model.modules() if is_library_model(module)]
         for part in parts:
             for entry, attempts in enumerate(for_model(part)):

@@ -17,7 +17,7 @@ _TRAINED_SPIKE = 1.5
 
 
 def sign_of_training(model: nn.Module, norms: list[Norm]) -> str | None:
-    """What shows that the model has been trained, in words, or None if nothing does."""
+    """Describes the evidence that the model has been trained, or returns None."""
     weights = {n.name: n.weight for n in norms if n.weight is not None and not n.weight.is_meta}
     for name, weight in weights.items():
         if weight.min() != weight.max():
@@ -26,13 +26,13 @@ def sign_of_training(model: nn.Module, norms: list[Norm]) -> str | None:
         return None
     layers = (m.weight for m in model.modules() if isinstance(m, nn.Linear))
     plain = (w for w in layers if type(w) is nn.Parameter and not w.is_meta and min(w.shape) >= 32)
-    spikes = [_spike(matrix) for matrix in itertools.islice(plain, _SAMPLED_MATRICES)]
+    spikes = [_top_singular_ratio(matrix) for matrix in itertools.islice(plain, _SAMPLED_MATRICES)]
     if spikes and statistics.median(spikes) > _TRAINED_SPIKE:
         return "its linear layers are far from random matrices"
     return None
 
 
-def _spike(matrix: Tensor) -> float:
+def _top_singular_ratio(matrix: Tensor) -> float:
     """The largest singular value, over that of a random matrix with entries of the same size."""
     corner = matrix.detach()[:_SAMPLED_SIDE, :_SAMPLED_SIDE].to("cpu", torch.float32).nan_to_num()
     expected = float(corner.std()) * sum(map(math.sqrt, corner.shape))

@@ -1,4 +1,4 @@
-"""Inputs unlike an example: of another batch size, of another length, and padded.
+"""Varies an example input: another batch size, another sequence length, and padding.
 
 They are guesses, since nothing says which axes a model leaves free. The caller drops those that
 the unchanged model rejects.
@@ -29,7 +29,7 @@ _OTHER_MASKS = {"mask": (True, ()), "padding_mask": (False, ())}
 def variations(
     inputs: Mapping[str, Any], arguments: Collection[str]
 ) -> Iterator[tuple[str, Inputs]]:
-    """Each has a description for an error message. `arguments` are those that the model takes."""
+    """Yields each varied input, with a description. `arguments` names what `forward` takes."""
     tensors = [x for x in inputs.values() if _is_dense(x) and x.dim()]
     if not tensors:
         return
@@ -48,7 +48,7 @@ def variations(
 
 
 def with_size(x: Tensor, axis: int, size: int) -> Tensor:
-    """Cuts an axis short, or repeats its entries."""
+    """Resizes an axis, by cutting it short or by repeating its entries."""
     return x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
 
 
@@ -70,7 +70,10 @@ def _resized(inputs: Mapping[str, Any], axis: int, old: int, new: int) -> Inputs
 
 
 def _padded(inputs: Inputs, arguments: Collection[str], side: str) -> Iterator[Inputs]:
-    """A third of the last example is masked. Without a mask, both orders of the axes are tried."""
+    """Yields the inputs with a padding mask over a third of the last example.
+
+    If they had no mask, both batch-first and sequence-first are tried.
+    """
     if "kwargs" in arguments and "input_ids" in inputs:  # a wrapper that passes them on
         arguments = [*arguments, "attention_mask"]
     known = PADDING_MASKS | _OTHER_MASKS
@@ -94,7 +97,7 @@ def _padded(inputs: Inputs, arguments: Collection[str], side: str) -> Iterator[I
 
 
 def _like(given: Tensor, mask: Tensor, marks_real: bool) -> Tensor:
-    """torch.nn adds a floating-point mask to the scores."""
+    """Converts `mask` to the form of `given`. In torch.nn, a float mask is added to the scores."""
     is_additive = given.is_floating_point() and not marks_real
     return (torch.where(mask, -torch.inf, 0) if is_additive else mask).to(given)
 

@@ -24,7 +24,7 @@ def case(shape: tuple[int, int]) -> str:
 
 
 def _turns(shape: tuple[int, int], device: torch.device) -> int:
-    """So many tensors that each has left the L2 cache by its next turn."""
+    """How many inputs to cycle through, so that each has left the L2 cache before its reuse."""
     cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
     return 2 + 4 * int(cache) // (shape[0] * shape[1] * DTYPE.itemsize)
 
@@ -35,7 +35,7 @@ def _inputs(shape: tuple[int, int], device: torch.device, *, train: bool) -> Ite
 
 
 def _replayed(job: Job, turns: int, device: torch.device) -> Job:
-    """That many calls of the job as CUDA graphs, which take the host's time out of it."""
+    """Captures `turns` calls of the job as CUDA graphs, so that the host's time is not counted."""
     if device.type != "cuda":
         return job
     graphs = [torch.cuda.CUDAGraph() for _ in range(turns)]
@@ -54,7 +54,7 @@ def _replayed(job: Job, turns: int, device: torch.device) -> Job:
 
 @torch.no_grad()
 def against_a_copy(shape: tuple[int, int], device: torch.device) -> Row:
-    """The kernels are called directly: autograd takes the host longer than they take the GPU."""
+    """Times the kernels beside a copy, without autograd, which takes longer than they do."""
     x = _inputs(shape, device, train=False)
     layer = dyt.DyT(shape[1], device=device, dtype=DTYPE)
     rest: Any = (layer.alpha, layer.weight, layer.bias, None, (shape[1:], False, "tanh"))

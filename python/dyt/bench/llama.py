@@ -67,7 +67,7 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """The norms are an argument, so that every variant reads the very same weights."""
+    """A LLaMA whose norms are an argument, so that every variant reads the same weights."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()

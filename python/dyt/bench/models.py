@@ -66,7 +66,7 @@ def build(config: Any, dtype: torch.dtype) -> Any:
 
 
 def three_ways(model: nn.Module) -> dict[str, nn.Module]:
-    """The variants share their other weights, so that they read the very same memory."""
+    """The model with its norms, with DyT and with no layer, all sharing their other weights."""
     variants = {"norm": model}
     for name in ("dyt", "no layer"):
         variant = copy.deepcopy(model, {id(p): p for p in model.parameters()})

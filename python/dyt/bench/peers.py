@@ -25,7 +25,7 @@ class FourLineDyT(nn.Module):
 
 
 def compiled(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """The module compiled for this input. Inductor can fall to scalar code, a peer too weak."""
+    """Compiles the module for this input, and raises if Inductor fell back to scalar code."""
     from torch._inductor import metrics
 
     vectorised = metrics.generated_cpp_vec_kernel_count
@@ -44,7 +44,7 @@ def installed(*packages: str) -> bool:
 
 
 def onnx_options() -> Any:
-    """For an ONNX Runtime session that is timed in turns with other jobs, on as many threads."""
+    """Session options for timing ONNX Runtime in turns with other jobs, on as many threads."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

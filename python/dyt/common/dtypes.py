@@ -14,7 +14,7 @@ def mixes(x: torch.dtype, parameter: torch.dtype) -> bool:
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it; emulated, it is slower than float32."""
+    """The dtype for matrix products: bfloat16 if the hardware has it, or else float32."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,4 +1,4 @@
-"""Settings that hold for one pass through a model, and are then put back."""
+"""Context managers that set eval mode and the like for a forward pass, and then restore it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import nn
 
 @contextlib.contextmanager
 def keeping_modes(*models: nn.Module) -> Iterator[None]:
-    """Afterwards each module is in training or eval mode, as it was."""
+    """Restores each module's training or eval mode on exit."""
     modes = {module: module.training for model in models for module in model.modules()}
     try:
         yield
@@ -22,7 +22,7 @@ def keeping_modes(*models: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
-    """Eval mode, with each module's own mode put back afterwards."""
+    """Puts the models in eval mode, and restores each module's own mode on exit."""
     with keeping_modes(*models):
         for model in models:
             model.eval()
@@ -31,7 +31,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients; afterwards the modes and the random state are as they were."""
+    """Sets eval mode and `no_grad`, and restores the modes and the random state on exit."""
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}
     with keeping_modes(model), torch.random.fork_rng(devices=gpus):
         for module in model.modules():
@@ -42,7 +42,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unfused() -> Iterator[None]:
-    """The fused paths of torch.nn's attention and encoder would hide the layers inside."""
+    """Turns off the fast path of torch.nn's attention and encoder, which hides their layers."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -82,7 +82,7 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
 
 
 class _Edit:
-    """Writes into new parameters alone, so the old ones can be put back, or go on being shared."""
+    """Folds into new parameters, so that the old ones can be restored, or stay shared."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

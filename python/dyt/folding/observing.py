@@ -1,4 +1,4 @@
-"""The forward passes that show what can be folded, and afterwards that the output is the same."""
+"""Runs the forward passes that find each DyT's readers, and records their outputs for the check."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def observe(
 def _traced(
     model: nn.Module, function: Callable[..., object], inputs: Mapping[str, Any], findings: Findings
 ) -> list[Trial]:
-    """Traces the example, its variations, each flag flipped, and a pass in training mode."""
+    """Traces the example, its variations, each bool argument flipped, and training mode."""
     trials = trials_for(model, function, inputs)
     for name, value in _flags(function, inputs).items():
         with guessing():
@@ -73,7 +73,7 @@ def _flags(function: Callable[..., object], inputs: Mapping[str, Any]) -> dict[s
 
 
 def _made_up(model: nn.Module, findings: Findings) -> Iterator[Trial]:
-    """Runs the library models inside `model` on made-up inputs, until every DyT has run."""
+    """Traces each library model inside `model` on made-up inputs, until every DyT has run."""
     for part in filter(is_library_model, model.modules()):
         layers = {module for module in part.modules() if isinstance(module, DyT)}
         for attempts in for_model(part):

@@ -26,7 +26,7 @@ _HARMLESS_GROWTH = 2  # one bit
 
 @dataclass(frozen=True)
 class FoldRow:
-    """One DyT: either the weights that take its own, or the reason why it is left alone."""
+    """One DyT: the weights that it folds into, or the reason why it is left alone."""
 
     name: str
     into: tuple[str, ...]
@@ -35,7 +35,7 @@ class FoldRow:
 
 @dataclass(frozen=True, repr=False)
 class FoldPlan:
-    """Iterates over its rows, and prints as a table."""
+    """The result of `dyt.plan_fold`. It iterates over one row a DyT, and prints as a table."""
 
     rows: tuple[FoldRow, ...]
 
@@ -95,18 +95,21 @@ def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -
 
 
 def decide(model: nn.Module, findings: Findings) -> FoldPlan:
-    judge = _Judge(model, findings)
+    rules = _FoldRules(model, findings)
     rows = []
     for name, layer in model.named_modules():
         if isinstance(layer, DyT):
-            reason = next(judge.obstacles(layer), None)
+            reason = next(rules.obstacles(layer), None)
             weights = () if reason else (p.weights[0].name for p in findings.products[layer])
             rows.append(FoldRow(name, tuple(dict.fromkeys(weights)), reason))
     return FoldPlan(tuple(rows))
 
 
-class _Judge:
-    """Each generator of obstacles counts on the earlier ones' absence, so take only the first."""
+class _FoldRules:
+    """Yields the reasons why a DyT cannot be folded.
+
+    Take only the first: each check assumes that the earlier ones passed.
+    """
 
     def __init__(self, model: nn.Module, findings: Findings) -> None:
         self._model, self._findings = model, findings
@@ -151,7 +154,7 @@ class _Judge:
         yield from self._precision_obstacles(layer)
 
     def _precision_obstacles(self, layer: DyT) -> Iterator[str]:
-        """These hold in any dtype, since the folded model may be cast to 16 bits."""
+        """Checks rounding and overflow in 16 bits, since the model may be cast later."""
         # The layer rounds after it adds its bias, and a folded one before.
         if (factor := max(self._findings.cancellations.get(layer, [1]))) > _HARMLESS_GROWTH:
             yield f"its bias cancels its output, so rounding errors would grow {factor:.0f}-fold"

@@ -55,7 +55,7 @@ class Runner:
 
 
 def _at_real_tokens(outputs: tuple[Tensor, Tensor], masks: list[Tensor]) -> list[Tensor]:
-    """Padding that has nothing to attend to gets arbitrary values, in either runtime."""
+    """Drops the outputs at padded positions, which are arbitrary in either runtime."""
     shape = outputs[0].shape[:2]
     fitting = [m for m in masks if m.shape == shape] or [m.T for m in masks if m.T.shape == shape]
     if fitting:

@@ -1,4 +1,4 @@
-"""A model's file, and its weights' file if it has one, appear whole or not at all."""
+"""Writes an ONNX file and its external weights atomically."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def weights_of(path: Path) -> Path:
 
 
 def is_ours(path: Path) -> bool:
-    """A model opens with two bytes of IR version, and then field 2, its producer's name."""
+    """Whether dyt wrote this ONNX file.
+
+    The file opens with two bytes of IR version, and then field 2, its producer's name.
+    """
     field = bytes([0x12, len(PRODUCER)]) + PRODUCER.encode()
     with path.open("rb") as file:
         return file.read(2 + len(field))[2:] == field
@@ -24,7 +27,7 @@ def is_ours(path: Path) -> bool:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A path of the same name to write to. What is there moves to `path` if no error is raised."""
+    """Yields a temporary path, whose file and weights move to `path` unless an error is raised."""
     # Both onnx and ONNX Runtime choose a format by the suffix.
     if path.suffix != ".onnx":
         raise ValueError(f"the output's name must end in .onnx, but is {path}")

@@ -1,4 +1,4 @@
-"""Writes the nodes that bindings/onnxruntime runs."""
+"""Exports each DyT as one custom node, which the library in bindings/onnxruntime runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ VERSION = 1
 
 
 def check_dtypes(model: nn.Module) -> None:
-    """Ahead of the trace, since the exporter buries an error in pages of its own advice."""
+    """Raises unless each DyT is float32. During the trace, the exporter would bury the error."""
     for name, module in model.named_modules():
         if isinstance(module, DyT) and module.alpha.dtype != torch.float32:
             raise ValueError(
@@ -34,7 +34,7 @@ def as_node(
     shift: Tensor | None,
     form: Form,
 ) -> Tensor:
-    """In a trace, the formula as one node."""
+    """Emits one `DyT` node in place of the formula's operators, during an export."""
     _, channels_first, squash = form
     absent = torch.zeros(0, dtype=torch.float32, device=x.device)
     inputs = [x, alpha, *(absent if tensor is None else tensor for tensor in (weight, bias, shift))]
@@ -52,7 +52,7 @@ def as_node(
 
 
 def absorb_additions(graph: Any) -> None:
-    """Takes the residual before each DyT into its node, and the bias before that.
+    """Fuses the residual addition and the bias before each DyT into an `AddDyT` node.
 
     ONNX Runtime does the same for a LayerNormalization, but knows nothing of our nodes.
     """
@@ -73,7 +73,7 @@ def absorb_additions(graph: Any) -> None:
 
 
 def _sources(graph: Any) -> dict[str, frozenset[str]]:
-    """By a value's name, the inputs that it is computed from, other than padding masks."""
+    """Maps each value's name to the graph inputs that it depends on, other than padding masks."""
     sources = {x.name: frozenset({x.name} - PADDING_MASKS.keys()) for x in graph.inputs}
     for node in graph:
         # A size that the trace took for equal may be read from any input.
@@ -99,7 +99,7 @@ def _same_shape(a: Any, b: Any) -> bool:
 
 
 def _split_bias(node: Any, value: Any) -> tuple[Any, Any] | None:
-    """`value` as x + x_bias, where the node can take that bias and nothing else reads the sum."""
+    """Splits `value` into x + x_bias, if the node can take that bias and is the only reader."""
     if node.attributes["channels_first"].value or len(value.uses()) > 1 or value.is_graph_output():
         return None
     given = [p.shape for p in node.inputs[2:4] if p.shape != [0]]

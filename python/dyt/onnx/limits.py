@@ -23,7 +23,10 @@ _OPERATORS = {
 
 
 def enforce(graph: Any, limits: list[Any]) -> None:
-    """ONNX has no assertion, so a Reshape fails, and the runtime's error gives that node's name."""
+    """Makes the graph fail at run time on input sizes that break a condition.
+
+    ONNX has no assertion, so a Reshape fails, and the runtime's error gives that node's name.
+    """
     count = itertools.count()
 
     def node(operator: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Any:

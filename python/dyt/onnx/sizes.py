@@ -1,4 +1,4 @@
-"""The input sizes that a file declares, and the conditions on them that its trace relied on."""
+"""The dynamic axes of an export, and the shape guards that its trace relied on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LARGEST = 1 << 24  # No axis is expected to be longer.
 
 
 class Sizes:
-    """Expressions over the free axes, each a symbol with the name that the file gives it."""
+    """The input shapes and the guards, as sympy expressions over the named dynamic axes."""
 
     def __init__(
         self, program: Any, tensors: Mapping[str, Tensor], names: Mapping[str, str]
@@ -49,7 +49,7 @@ class Sizes:
         return {axis: size for axis, size in itertools.chain(*pairs) if axis.is_Symbol}
 
     def point_of(self, inputs: Mapping[str, Any]) -> Point | None:
-        """None if the inputs do not have the declared shapes."""
+        """The size of each dynamic axis in these inputs, or None if their shapes do not fit."""
         point = self._sizes_in(inputs)
         shapes = {k: [n.subs(point) for n in shape] for k, shape in self._shapes.items()}
         return point if all(list(inputs[k].shape) == v for k, v in shapes.items()) else None
@@ -87,7 +87,7 @@ def holds(guard: Any, point: Point) -> bool:
 
 
 def _guards(program: Any, shape_env: Any) -> list[Any]:
-    """PyTorch keeps them in three places, and its ONNX exporter drops them all."""
+    """Collects the trace's shape guards, which PyTorch's ONNX exporter would drop."""
     found = []
     for axis, bounds in program.range_constraints.items():
         found += [axis >= bounds.lower] if bounds.lower.is_Integer else []

@@ -1,4 +1,4 @@
-"""Drives PyTorch's exporter, and names the inputs, outputs and axes of what it gives."""
+"""Calls `torch.onnx.export`, and names the graph's inputs, outputs and dynamic axes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _ONE_FILE_BYTES = 1_500_000_000
 
 
 def named_outputs(output: object) -> dict[str, Tensor]:
-    """A dict's tensors by their keys, and others as `output`; several in one place are numbered."""
+    """Names the output tensors by their dict keys, or else `output`, numbered if several."""
     named = {}
     for key, value in output.items() if isinstance(output, Mapping) else [("output", output)]:
         for index, tensor in enumerate(tensors_in(value)):
@@ -42,7 +42,7 @@ def named_outputs(output: object) -> dict[str, Tensor]:
 
 
 class Flat(nn.Module):
-    """The model as a function from tensors to tensors."""
+    """Wraps the model as a function from tensors to tensors, for the exporter."""
 
     def __init__(self, model: nn.Module, inputs: Mapping[str, Any]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Writes a model's file, limits it to the sizes at which it is right, and checks it."""
+"""Exports a model, makes the file refuse the input sizes at which it is wrong, and checks it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from dyt.onnx.tracing import Axes, Flat, save, trace
 # Of an output's largest value. Rounding costs about 1e-6, and a wrong graph far more than this.
 _TOLERANCE = 1e-3
 _GPU_TOLERANCE = 3e-2  # A GPU may multiply float32 as TF32.
-_AFFORDABLE_SIZE = 600  # of an axis, however small the example's; past BERT's table of positions
+_SAFE_SIZE = 600  # of an axis, however small the example's; past BERT's table of positions
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Written:
 def write(
     model: nn.Module, inputs: Mapping[str, Any], path: Path, fused: bool, axes: Axes | None
 ) -> Written:
-    """Raises ValueError unless the file at `path` computes what the model does."""
+    """Exports the model to `path`, and raises ValueError if the file's outputs differ."""
     flat = Flat(model, inputs)
     exported, sizes = trace(flat, fused, axes)
     library = None
@@ -76,7 +76,7 @@ def _save_limited(exported: Any, limits: list[Any], path: Path) -> None:
 
 
 def _with_pad_tokens(model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A classifier on a language model finds the last real token by its id, not by the mask."""
+    """Puts the pad token at masked positions: a classifier finds the last real token by id."""
     pad = getattr(getattr(model, "config", None), "pad_token_id", None)
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if pad is None or ids is None or mask is None or ids.shape != mask.shape:
@@ -95,10 +95,13 @@ class _Check:
     def _is_allowed(self, point: Point | None) -> bool:
         return point is not None and all(holds(limit, point) for limit in self.limits)
 
-    def _is_affordable(self, point: Point) -> bool:
-        """On a GPU, an index past a table of positions would end the process."""
+    def _is_safe_to_try(self, point: Point) -> bool:
+        """Whether the model may be run at these sizes.
+
+        On a GPU, an index past a table of positions would end the process.
+        """
         return all(
-            point[axis] <= (max(2 * size + 1, _AFFORDABLE_SIZE) if self._is_on_cpu else size)
+            point[axis] <= (max(2 * size + 1, _SAFE_SIZE) if self._is_on_cpu else size)
             for axis, size in self._sizes.example.items()
         )
 
@@ -106,9 +109,12 @@ class _Check:
         return error <= (_TOLERANCE if self._is_on_cpu else _GPU_TOLERANCE)
 
     def matters(self, guard: Any) -> bool:
-        """Most guards only chose between equal ways to compute, so each is tried where it fails."""
+        """Whether the file is wrong, or cannot be tested, at the sizes that break this guard.
+
+        Most guards only chose between equal ways to compute.
+        """
         points = list(filter(self._is_allowed, self._sizes.breaking(guard)))
-        tried = list(filter(self._is_affordable, points))
+        tried = list(filter(self._is_safe_to_try, points))
         if not tried:
             return bool(points)
         outcomes = {self._outcome(tried[i]) for i in (0, len(tried) // 2, -1)}
@@ -130,7 +136,7 @@ class _Check:
         return self._outcomes[key]
 
     def trials(self) -> Iterator[Trial]:
-        """The example, then each variation that the file declares and the model accepts."""
+        """Yields the example, then each variation that both the file and the model accept."""
         tensors, example = self._flat.tensors, self._sizes.example
         yield self._flat.trial(tensors)
         unlike = [
@@ -139,7 +145,7 @@ class _Check:
         ]
         for axis, size in example.items():
             for other in {1, size + size // 2 + 1} - {size}:
-                if self._is_affordable(point := example | {axis: other}):
+                if self._is_safe_to_try(point := example | {axis: other}):
                     unlike.append((f"inputs with {axis} = {other}", self._sizes.inputs_at(point)))
         for description, inputs in unlike:
             trial = None

@@ -1,4 +1,4 @@
-"""Known ways in which a recipe or an alpha that the user chose trains badly."""
+"""Warnings about a recipe or an alpha that the user chose, where it is known to train badly."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def language_cautions(*, has_global_alpha: bool, embedding_rms: float) -> Iterat
 
 
 def post_norm_cautions(rows: list[Row]) -> Iterator[str]:
-    """For the post-norms whose alpha the user chose."""
+    """Warns if the user's alpha would make the signal fade through a stack of post-norms."""
     slopes = [row.alpha for row in rows if row.role == "post_norm" and row.alpha is not None]
     if (gain := math.prod(slopes)) < _LEAST_STREAM_GAIN:
         yield (

@@ -1,4 +1,4 @@
-"""dyt.convert: carries out a plan, and checks the start that it gives."""
+"""dyt.convert: replaces the norms as planned, and checks the activations of the new model."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def convert(
     trials = [
         trial
         for function, inputs in planned.passes
-        for trial in trials_for(model, _reading_spreads(model, names, function), inputs)
+        for trial in trials_for(model, _returning_input_stds(model, names, function), inputs)
     ]
     with all_or_nothing(model):
         install(model, planned, squash)
@@ -117,10 +117,10 @@ def convert(
     return model
 
 
-def _reading_spreads(
+def _returning_input_stds(
     model: nn.Module, names: list[str], function: Callable[..., object]
 ) -> Callable[..., Tensor]:
-    """Takes the arguments of `function`, and returns the std of each layer's input, or NaN."""
+    """Wraps a forward pass so that it returns the std of each named layer's input, or NaN."""
 
     @functools.wraps(function.forward if isinstance(function, nn.Module) else function, updated=())
     def spreads(**inputs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Finds what would go silently wrong in training a converted model."""
+"""dyt.check: finds mistakes in a training setup that would raise no error."""
 
 from __future__ import annotations
 
@@ -122,8 +122,8 @@ def check(
 
 
 @contextlib.contextmanager
-def _listening(layers: list[DyT]) -> Iterator[dict[DyT, Reading | None]]:
-    """Shadows each `forward`, since a hook would itself turn off the fused paths being sought."""
+def _recording_inputs(layers: list[DyT]) -> Iterator[dict[DyT, Reading | None]]:
+    """Records each DyT's input by wrapping `forward`: a hook would turn off the fused paths."""
     readings: dict[DyT, Reading | None] = {}
 
     def listen(layer: DyT, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ def _listening(layers: list[DyT]) -> Iterator[dict[DyT, Reading | None]]:
 def _signal_faults(
     model: nn.Module, inputs: Mapping[str, Any], layers: list[DyT]
 ) -> tuple[list[tuple[str, nn.Module]], dict[nn.Module, float]]:
-    with _listening(layers) as heard, undisturbed(model), explaining_failure(inputs):
+    with _recording_inputs(layers) as heard, undisturbed(model), explaining_failure(inputs):
         model(**inputs)
     readings = {layer: reading for layer, reading in heard.items() if reading is not None}
     faults: list[tuple[str, nn.Module]] = [("bypassed", x) for x in layers if x not in heard]

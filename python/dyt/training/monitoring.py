@@ -100,7 +100,7 @@ class Monitor:
 
 
 class _Hook:
-    """A copy or a pickle of the model, such as an EMA, gets a hook that does nothing."""
+    """The monitor's forward pre-hook. In a copy or a pickle of the model it does nothing."""
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         # Statistics have no place in a compiled graph.

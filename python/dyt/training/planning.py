@@ -1,4 +1,4 @@
-"""Decides what becomes of each norm. The recipes' rules are in the C++ core."""
+"""dyt.plan: chooses the norms to convert, and their starting values from the core's recipes."""
 
 from __future__ import annotations
 
@@ -191,7 +191,10 @@ class _Planner:
         return norm.module in self._found.tracer.fed_by_tokens
 
     def _stream(self, reads_tokens: bool, follows_norms: bool = False) -> core.Stream:
-        """A model has one of each kind at most: CLIP's and Whisper's towers start differently."""
+        """Describes, for the recipe, the stack that reads tokens or the one that does not.
+
+        A model may have both: CLIP's and Whisper's towers start differently.
+        """
         norms = [norm for norm in self._found.norms if self._reads_tokens(norm) == reads_tokens]
         openers = [norm for norm in norms if norm.role in _BRANCH_OPENERS]
         widths = Counter(n.normalized_shape[-1] for n in openers or norms if n.normalized_shape)
@@ -216,7 +219,7 @@ class _Planner:
 
 
 def _can_be_measured(model: nn.Module) -> bool:
-    """Measuring swaps layers for a moment, which a sharded model would not survive."""
+    """Whether the model can run with its layers swapped: it is neither meta nor sharded."""
     return not any(p.is_meta or hasattr(p, "device_mesh") for p in model.parameters())
 
 
@@ -253,7 +256,7 @@ def _reasons(
 def _without_example(
     model: nn.Module, found: Survey, taken: list[Norm], recipe: str, alpha: Alpha
 ) -> list[str]:
-    """Asks for an example where the starting values depend on roles that are not known."""
+    """Raises if the starting values depend on roles that only `example_inputs` could show."""
     untraced = [
         norm
         for norm in taken
@@ -284,7 +287,10 @@ def _may_read_tokens(model: nn.Module) -> bool:
 
 
 def _embedding_tables(found: Survey) -> list[nn.Module]:
-    """The tables to scale, tokens first. Learned positions go with them, or they would drown."""
+    """The embeddings that get a learned scale, tokens first.
+
+    Learned positions get one too, or the scaled tokens would drown them.
+    """
     tables: list[nn.Module] = []
     for group in found.tracer.embedding_groups:
         if not any(n.is_rescaled or (n.looks_up_tokens and n.module is None) for n in group):
@@ -297,7 +303,7 @@ def _embedding_tables(found: Survey) -> list[nn.Module]:
 
 
 def _rms(model: nn.Module, table: nn.Module) -> float:
-    """0 if unknown. On the meta device, a transformers config tells what it will be."""
+    """The rms of an embedding table, or 0 if unknown. On the meta device the config gives it."""
     weight = table.get_parameter("weight").detach()
     if weight.is_meta:
         config = getattr(model, "config", None)

@@ -27,7 +27,7 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Iterates over its rows, and prints as a table."""
+    """The result of `dyt.plan`. It iterates over one row a norm, and prints as a table."""
 
     recipe: str  # for "auto", what it chose
     rows: tuple[Row, ...]

@@ -1,4 +1,4 @@
-"""One look at a DyT's input. The statistics come from the C++ core."""
+"""Measures the std and the saturation of a DyT's input, in the C++ core."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Reading:
 
 
 def read(layer: DyT, x: Tensor) -> Reading | None:
-    """None if there are no values to look at. Of a sharded input, it sees this rank's part."""
+    """Measures a sample of `x`, or of this rank's shard of it. None if it has no values."""
     x, alpha = _local(x), _local(layer.alpha)
     if x.is_meta or x.is_nested or x.numel() == 0 or alpha.numel() == 0:
         return None

@@ -54,14 +54,14 @@ class RandomInputs:
 
 
 def find_inputs(model: Any) -> RandomInputs | None:
-    """From the first guess that the model accepts."""
+    """Finds input shapes and dynamic axes that the model accepts, or returns None."""
     for _, guess in itertools.islice(next(made_up_inputs.for_model(model)), _GUESSES):
         shapes = {k: list(v.shape[1:]) for k, v in guess.items() if isinstance(v, Tensor)}
         if not shapes.keys() <= _KNOWN:
             continue
         decoder = shapes.pop("decoder_input_ids", None)
         if "input_ids" in shapes:
-            shapes |= dict.fromkeys(_beside_tokens(model), shapes["input_ids"])
+            shapes |= dict.fromkeys(_other_text_inputs(model), shapes["input_ids"])
         axes = {name: {0: "batch"} for name in shapes}
         for name, sizes in shapes.items():
             if len(sizes) == 1:
@@ -75,7 +75,7 @@ def find_inputs(model: Any) -> RandomInputs | None:
     return None
 
 
-def _beside_tokens(model: Any) -> list[str]:
+def _other_text_inputs(model: Any) -> list[str]:
     names = ["attention_mask"]
     if getattr(model.config, "type_vocab_size", 0) > 1:
         names.append("token_type_ids")
@@ -83,7 +83,7 @@ def _beside_tokens(model: Any) -> list[str]:
 
 
 def _with_frames(inputs: RandomInputs) -> RandomInputs:
-    """A spectrogram's frames may lie along either axis, and their number may be fixed."""
+    """Makes a spectrogram's time axis dynamic, if the model accepts another length there."""
     for name, axis in itertools.product(("input_values", "input_features"), (1, 2)):
         if len(inputs.shapes.get(name, ())) == 2:
             axes = inputs.axes | {name: {0: "batch", axis: "frames"}}
@@ -93,7 +93,7 @@ def _with_frames(inputs: RandomInputs) -> RandomInputs:
 
 
 def _with_mask(inputs: RandomInputs) -> RandomInputs:
-    """Clips of any length get padded. Where the length is fixed, as in Whisper, no mask is read."""
+    """Adds an attention mask for audio of variable length. Whisper's is fixed, and needs none."""
     takes_mask = "attention_mask" in made_up_inputs.argument_names(inputs.model.forward)
     for name in ("input_values", "input_features"):
         for axis, label in inputs.axes.get(name, {}).items():

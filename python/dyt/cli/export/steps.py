@@ -29,7 +29,7 @@ _COPIES = 3
 
 
 def weight_bytes(folder: Path) -> int:
-    """Refuses what is not the folder of a converted transformers model."""
+    """The size of a converted model's weights. Raises if the folder holds no such model."""
     if not (folder / "config.json").is_file():  # It must not be taken for a name on the Hub.
         problem = "has no config.json" if folder.is_dir() else "is not a folder"
         raise CommandError(f"{folder} {problem}; pass one that dyt convert wrote")
@@ -55,11 +55,11 @@ def load_converted(folder: Path, size: int, destination: Path) -> Any:
 
 @torch.no_grad()
 def export_and_check(model: Any, path: Path, fused: bool) -> dict[str, Any]:
-    """Gives the file's inputs, outputs and limits, and the largest error."""
+    """Exports the model, and returns the file's inputs, outputs, limits and largest error."""
     inputs = find_inputs(model)
     if inputs is None:
         raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
-    with stage("Exporting and checking"), _exporter_tamed():
+    with stage("Exporting and checking"), _quiet_exporter():
         written = write(model, inputs.make(), path, fused, inputs.axes)
     return {
         "inputs": _describe(written.session.get_inputs()),
@@ -70,8 +70,8 @@ def export_and_check(model: Any, path: Path, fused: bool) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _exporter_tamed() -> Iterator[None]:
-    """It prints and warns of its own internals, and fails with pages of graph and advice."""
+def _quiet_exporter() -> Iterator[None]:
+    """Silences PyTorch's exporter, and cuts its pages of error down to one line."""
     logging.disable(logging.CRITICAL)
     try:
         with (
