@@ -45,10 +45,10 @@ function(dyt_compile_for_each_instruction_set owner source)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
     set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512cd -mavx512dq -mavx512vl)
-    if(DYT_X86_UP_TO STREQUAL avx512)
+    if(DYT_X86_UP_TO STREQUAL "avx512")
       dyt_compile_for(${owner} ${source} avx512 avx512 ${dyt_simd} ${avx512})
     endif()
-    if(NOT DYT_X86_UP_TO STREQUAL sse2)
+    if(NOT DYT_X86_UP_TO STREQUAL "sse2")
       # With 16 registers, GCC spills less if it orders the instructions before it allocates them.
       dyt_compile_for(${owner} ${source} avx2 avx2 ${dyt_simd} ${avx2}
         $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns> $<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>)
