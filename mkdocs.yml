@@ -12,6 +12,7 @@ nav:
   - index.md
   - when.md
   - installing.md
+  - tutorial.md
   - Guides:
       - guides/train-from-scratch.md
       - guides/monitor-training.md
@@ -32,6 +33,9 @@ nav:
   - Measurements:
       - measurements/training.md
       - measurements/speed.md
+      - measurements/gpu.md
+      - measurements/onnx.md
+      - measurements/folding.md
 
 validation:
   omitted_files: warn

@@ -7,6 +7,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import dyt
+from dyt.common.tables import Table
 
 
 def seconds(depth: int) -> float:
@@ -22,6 +23,8 @@ if __name__ == "__main__":
     print(f"first call, 32 blocks: {seconds(32):.2f} s")
     depths = (32, 64, 128)
     rounds = [[seconds(depth) for depth in depths] for _ in range(3)]
-    for depth, times in zip(depths, zip(*rounds, strict=True), strict=True):
-        spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(f"{depth} blocks: median {statistics.median(times):.2f} s ({spread})")
+    rows = [
+        [str(depth), *(f"{pick(times):.2f}" for pick in (statistics.median, min, max))]
+        for depth, times in zip(depths, zip(*rounds, strict=True), strict=True)
+    ]
+    print(Table(["blocks", "median, s", "least", "most"], rows))

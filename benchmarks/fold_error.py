@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dyt
+from dyt.common.tables import Table
 
 LENGTH = 128
 
@@ -25,11 +26,12 @@ def main(name: str = "distilbert/distilgpt2") -> None:
     exact = copy.deepcopy(model).double()(held_out).logits
     count = sum(row.reason is None for row in dyt.plan_fold(model))
     folded = dyt.fold(copy.deepcopy(model))
+    rows = []
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         variants = (copy.deepcopy(m).to(dtype) for m in (model, folded))
         errors = ((m(held_out).logits - exact).norm() / exact.norm() for m in variants)
-        cells = [str(dtype).removeprefix("torch."), str(count), *(f"{e:.2g}" for e in errors)]
-        print(f"| {' | '.join(cells)} |")
+        rows.append([str(dtype).removeprefix("torch."), str(count), *(f"{e:.2g}" for e in errors)])
+    print(Table(["dtype", "layers folded", "not folded", "folded, then cast"], rows).markdown())
 
 
 if __name__ == "__main__":

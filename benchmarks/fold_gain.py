@@ -1,11 +1,10 @@
-"""Times DyT layers and whole models before and after dyt.fold, for docs/guides/fold.md.
+"""Times layers and models before and after dyt.fold, for docs/measurements/folding.md.
 
 Usage: python benchmarks/fold_gain.py {layer,models,onnx} [RESULTS.json]
 """
 
 import argparse
 import copy
-import json
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +18,7 @@ import dyt
 from dyt.bench.models import build, example_inputs
 from dyt.bench.peers import onnx_options
 from dyt.bench.results import Row, as_json, compare
+from dyt.common.files import write_json
 from dyt.common.timing import Job
 
 ROUNDS = 31
@@ -97,12 +97,6 @@ def onnx() -> Iterator[Row]:
     yield whole("ONNX Runtime", "ViT-S")
 
 
-def describe(row: Row) -> str:
-    times = (f"{row.microseconds[name].median:,.1f}" for name in ("before", "folded"))
-    ratios = (f"{r.median:.3f} ({r.low:.3f} to {r.high:.3f})" for r in row.speedups.values())
-    return f"| {' | '.join([row.suite, row.case, *times, *ratios])} |"
-
-
 def main() -> None:
     parts = {part.__name__: part for part in (layer, models, onnx)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -112,9 +106,9 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.no_grad():
         rows = list(parts[arguments.part]())
-    print(*map(describe, rows), sep="\n")
+    print(*(row.table() for row in rows), sep="\n\n")
     if arguments.results:
-        arguments.results.write_text(json.dumps(as_json(rows), indent=1) + "\n")
+        write_json(arguments.results, as_json(rows))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 python benchmarks/onnx_runtime.py operators
 python benchmarks/onnx_runtime.py model ORIGINAL CONVERTED
-python benchmarks/onnx_runtime.py table RESULTS.json...
 """
 
 import itertools
@@ -19,7 +18,7 @@ import onnxruntime
 import torch
 import transformers
 from onnx import TensorProto, helper, numpy_helper
-from report import ratio, table, time
+from report import ONNX_DEPTH as DEPTH
 from torch import Tensor
 
 import dyt
@@ -32,8 +31,6 @@ THREADS = (1, 2)
 ROUNDS = 25
 SHAPES = ((1, 384), (16, 384), (128, 384), (197, 768), (2048, 768), (1024, 4096))
 BATCHES = ((1, 16), (1, 128), (8, 128))
-# Layers in a row in one graph, as in MiniLM, so that the cost of starting a run is shared.
-DEPTH = 12
 FORM = {"domain": "dyt", "squash": "tanh", "channels_first": 0}
 # The runtime's own fusion of a norm with the additions before it is not always a gain. So a norm
 # is timed with that and without, and the faster counts.
@@ -155,31 +152,6 @@ def model_results(original: str, converted: str, folder: Path) -> dict[str, Any]
     return as_json(rows) | {"optimised_nodes": nodes}
 
 
-def markdown(rows: list[dict[str, Any]]) -> Iterator[str]:
-    for suite in dict.fromkeys(row["suite"] for row in rows):
-        unit, per = ("ms", 1000) if suite == "model" else ("µs", DEPTH)
-        chosen = [row for row in rows if row["suite"] == suite]
-        peers = [peer for peer in ("norm", UNFUSED_NORM) if peer in chosen[0]["microseconds"]]
-        times = [f"{kind}, {unit}" for kind in ("fused", "standard", *peers)]
-        yield table(
-            [
-                suite,
-                "threads",
-                *times,
-                "speed-up over standard",
-                "over the faster norm" if peers[1:] else "over the norm",
-            ],
-            [
-                [
-                    *(row["case"], row["threads"]),
-                    *(time(row["microseconds"][k], per) for k in ("fused", "standard", *peers)),
-                    *(ratio(row["speedups"][peer]) for peer in SPEEDUPS),
-                ]
-                for row in chosen
-            ],
-        )
-
-
 def main(arguments: list[str]) -> None:
     match arguments:
         case ["operators"]:
@@ -187,9 +159,6 @@ def main(arguments: list[str]) -> None:
         case ["model", original, converted]:
             with tempfile.TemporaryDirectory() as folder:
                 results = model_results(original, converted, Path(folder))
-        case ["table", *files]:
-            rows = [row for file in files for row in json.loads(Path(file).read_bytes())["rows"]]
-            return print("\n\n".join(markdown(rows)))
         case _:
             sys.exit(__doc__)
     print(json.dumps(results | {"onnxruntime": onnxruntime.__version__}, indent=1))

@@ -1,181 +1,194 @@
-"""Rewrite the tables and the chart of docs/measurements/speed.md from benchmarks/results."""
+"""Rewrites the tables of timings in docs/measurements, and the chart, from benchmarks/results.
+
+gpu.json there is a copy of the file that `make gpu-check` leaves in build/gpu/bench.json.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from matplotlib.figure import Figure
+from dyt.bench.results import FORMAT_VERSION, format_speedup, format_time
+from dyt.common.files import replacing, write_text
+from dyt.common.tables import Table, with_blocks
+from dyt.common.timing import Estimate
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs/measurements/speed.md"
 CHART = ROOT / "docs/images/speed.png"
 MODELS = {
-    "llama": "2 blocks of LLaMA-7B",
+    "llama": "LLaMA-7B, 2 blocks",
     "decoding": "SmolLM2-135M",
     "vit": "ViT-B/16",
     "convnext": "ConvNeXt-T",
 }
-NORMS = ("LayerNorm", "RMSNorm", "compiled LayerNorm", "compiled RMSNorm")
 DTYPES = ("float32", "bfloat16")
+# Layers in a row in one graph, as in MiniLM, so that the cost of starting a run is shared.
+ONNX_DEPTH = 12
 Json = dict[str, Any]
 
 
 def load(name: str) -> Json:
-    result: Json = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
-    if result["format_version"] != 1:
-        raise SystemExit(f"{name}.json has format version {result['format_version']}, not 1")
+    result: Json = json.loads((ROOT / f"benchmarks/results/{name}.json").read_bytes())
+    if (version := result["format_version"]) != FORMAT_VERSION:
+        raise SystemExit(f"{name}.json has format version {version}, not {FORMAT_VERSION}")
     return result
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+def rows_of(name: str, **wanted: object) -> list[Json]:
+    return [row for row in load(name)["rows"] if wanted.items() <= row.items()]
 
 
 def time(estimate: Json, unit: float = 1) -> str:
-    median = estimate["median"] / unit
-    spread = 50 * (estimate["high"] - estimate["low"]) / estimate["median"]
-    return f"{median:,.{1 if median < 100 else 0}f} ±{spread:.0f}%"
+    return format_time(Estimate(**estimate), unit)
 
 
-def ratio(estimate: Json | None) -> str:
-    if estimate is None:
-        return ""
-    noise = " †" if estimate["low"] <= 1 <= estimate["high"] else ""
-    return f"{estimate['median']:.2f} ({estimate['low']:.2f}-{estimate['high']:.2f}){noise}"
-
-
-def suite(name: str) -> list[Json]:
-    return [row for row in load("layer")["rows"] if row["suite"] == name]
-
-
-def fastest_norm(row: Json) -> str:
-    return min(NORMS, key=lambda name: row["microseconds"][name]["median"])
-
-
-def against_norms(name: str, others: Sequence[str]) -> str:
-    return table(
-        ["shape", "dtype", "threads", "dyt, µs", "fastest norm", "speed-up over it", *others],
+def timings(
+    rows: list[Json], label: str, times: Sequence[str], speedups: dict[str, str], unit: float = 1
+) -> Table:
+    """A line a row, named by the template `label`. `speedups` maps a name to its heading."""
+    return Table(
+        ["case", *times, *speedups.values()],
         [
             [
-                *(row[key] for key in ("case", "dtype", "threads")),
-                time(row["microseconds"]["dyt"]),
-                fastest_norm(row),
-                ratio(row["speedups"]["fastest norm"]),
-                *(
-                    f"{row['speedups'][peer]['median']:.1f}" if peer in row["speedups"] else ""
-                    for peer in others
-                ),
+                label.format(**row).replace(" x ", "x"),
+                *(time(row["microseconds"][name], unit) for name in times),
+                *(format_speedup(Estimate(**row["speedups"][name])) for name in speedups),
             ]
-            for row in suite(name)
+            for row in rows
         ],
     )
 
 
-def summary() -> str:
-    def line(label: str, rows: list[Json], peer: str) -> list[str]:
-        ratios = [row["speedups"][peer]["median"] for row in rows]
-        return [label, *(f"{pick(ratios):.2f}" for pick in (min, geometric_mean, max))]
+def on_small_pages(row: Json, peer: str) -> float:
+    """The speed-up without huge pages. Only the largest shape asks for them, and ran both ways."""
+    times, speedups = row["microseconds"], row["speedups"]
+    if f"{peer}, small pages" not in speedups and "dyt, small pages" in times:
+        return float(times[peer]["median"] / times["dyt, small pages"]["median"])
+    return float(speedups.get(f"{peer}, small pages", speedups[peer])["median"])
 
-    forward, images = suite("forward"), suite("channels first")
+
+def summary() -> Table:
+    def line(label: str, rows: list[Json], peer: str) -> list[str]:
+        huge = [row["speedups"][peer]["median"] for row in rows]
+        small = [on_small_pages(row, peer) for row in rows]
+        cells = (f"{geometric_mean(r):.2f} ({min(r):.2f}-{max(r):.2f})" for r in (huge, small))
+        return [label, *cells]
+
+    forward, images = (rows_of("layer", suite=name) for name in ("forward", "channels first"))
     large = [row for row in forward if not row["case"].startswith("1 x")]
-    return table(
-        ["speed-up of dyt", "lowest", "geometric mean", "highest"],
+    training = rows_of("layer", suite="forward + backward")
+    return Table(
+        ["speed-up of dyt", "with huge pages", "without"],
         [
             line("forward, over the fastest norm", forward, "fastest norm"),
-            line("forward, over eager `nn.LayerNorm`", forward, "LayerNorm"),
-            line(
-                "forward + backward, over the fastest norm",
-                suite("forward + backward"),
-                "fastest norm",
-            ),
+            line("with backward", training, "fastest norm"),
             line("forward from 197 rows, over the four-line DyT", large, "four-line"),
-            line("the same, compiled", large, "compiled four-line"),
-            *(
-                line(
-                    f"ConvNeXt's shapes in {order}, over timm's `LayerNorm2d`",
-                    [row for row in images if order in row["case"]],
-                    "LayerNorm2d",
-                )
-                for order in ("NCHW", "NHWC")
-            ),
+            line("over that, compiled", large, "compiled four-line"),
+            line("ConvNeXt's shapes, over timm's `LayerNorm2d`", images, "LayerNorm2d"),
             line(
-                "`add_dyt` at 4096 x 4096, over an add and then dyt",
-                suite("add_dyt"),
-                "add, then dyt",
+                "`add_dyt`, over an add and dyt", rows_of("layer", suite="add_dyt"), "add, then dyt"
             ),
-            line("the same, with no huge pages", suite("add_dyt"), "add, then dyt, small pages"),
         ],
     )
 
 
-def huge_pages() -> str:
-    return table(
-        ["4096 x 4096", "dtype", "threads", "with huge pages", "with small pages"],
-        [
-            [
-                *(row[key] for key in ("suite", "dtype", "threads")),
-                ratio(row["speedups"]["fastest norm"]),
-                ratio(row["speedups"]["fastest norm, small pages"]),
-            ]
-            for row in suite("forward") + suite("forward + backward")
-            if row["case"] == "4096 x 4096"
-        ],
-    )
-
-
-def core() -> str:
+def core() -> Table:
     result = load("core")
-    times, kinds = (
-        result["microseconds"],
-        ("memcpy", "rms_norm", "forward", "add_forward", "backward"),
-    )
-    cases = [name.split("/") for name in times if re.match(f"{result['backend']}/.*/memcpy", name)]
-    cases.sort(key=lambda case: (case[3], case[1] != "float32", int(case[2].split("x")[0])))
-    rows = []
-    for case in cases:
-        found = [times.get("/".join([*case[:4], kind])) for kind in kinds]
-        rows.append(
-            [case[2].replace("x", " x "), case[1], case[3], *(time(t) if t else "" for t in found)]
-        )
-    return table(["shape", "dtype", "threads", "`memcpy`", "tuned RMSNorm", *kinds[2:]], rows)
-
-
-def backends() -> str:
-    times = load("core")["microseconds"]
-    columns = [(dtype, kind) for dtype in DTYPES for kind in ("forward", "backward")]
-    return table(
-        ["back end", *(" ".join(column) for column in columns)],
+    times, kinds = result["microseconds"], ("memcpy", "rms_norm", "forward", "backward")
+    found = (re.fullmatch(rf"({result['backend']}/(\w+)/((\d+)x\d+)/1)/memcpy", n) for n in times)
+    cases = sorted(filter(None, found), key=lambda case: (case[2] != "float32", int(case[4])))
+    return Table(
+        ["case", "`memcpy`", "tuned RMSNorm", *kinds[2:]],
         [
-            [name, *(time(times[f"{name}/{dtype}/197x768/1/{kind}"]) for dtype, kind in columns)]
+            [f"{case[3]}, {case[2]}", *(time(times[f"{case[1]}/{kind}"]) for kind in kinds)]
+            for case in cases
+            if case[3] in ("197x768", "16384x4096")
+        ],
+    )
+
+
+def backends() -> Table:
+    times, kinds = load("core")["microseconds"], ("forward", "backward")
+    return Table(
+        ["back end", *kinds],
+        [
+            [name, *(time(times[f"{name}/float32/197x768/1/{kind}"]) for kind in kinds)]
             for name in dict.fromkeys(key.partition("/")[0] for key in times)
         ],
     )
 
 
-def models() -> str:
-    return table(
-        ["model", "mode", "with its norms, ms", "speed-up with DyT", "with no layer"],
-        [
-            [
-                label,
-                row["case"],
-                time(row["microseconds"]["norm"], 1000),
-                *map(ratio, row["speedups"].values()),
-            ]
-            for name, label in MODELS.items()
-            for row in load(name)["rows"]
-        ],
-    )
+def pages() -> dict[str, dict[str, Table]]:
+    """By page, the table for each of its blocks."""
+    models = [row | {"suite": label} for name, label in MODELS.items() for row in rows_of(name)]
+    modules = [row for row in rows_of("gpu") if row["suite"] in ("forward", "forward + backward")]
+    folds = [row for part in ("layer", "models", "onnx") for row in rows_of(f"fold-{part}")]
+    over_standard = {"standard": "speed-up over standard", "norm": "over the norm"}
+    return {
+        "speed": {
+            "summary": summary(),
+            "forward": timings(
+                rows_of("layer", suite="forward", dtype="float32", threads=1),
+                "{case}",
+                ["dyt", "LayerNorm", "ONNX Runtime"],
+                {},
+            ),
+            "core": core(),
+            "back ends": backends(),
+            "models": timings(
+                models, "{suite}, {case}", [], {"dyt": "speed-up", "no layer": "with no layer"}
+            ),
+        },
+        "gpu": {
+            "kernels": timings(
+                rows_of("gpu", suite="kernels"), "{case}", ["copy", "forward", "backward"], {}
+            ),
+            "module": timings(
+                modules,
+                "{case}, {suite}",
+                ["dyt", "RMSNorm", "four-line", "Liger"],
+                {"best peer": "speed-up over the best peer"},
+            ),
+            "llama": timings(
+                rows_of("gpu", suite="LLaMA-7B"),
+                "{case}",
+                ["dyt", "four-line", "no layer"],
+                {"unfused RMSNorm": "speed-up over unfused RMSNorm", "fastest norm": "over fused"},
+                1000,
+            ),
+        },
+        "onnx": {
+            "layer": timings(
+                rows_of("onnx_operators", threads=1),
+                "{suite}, {case}",
+                ["fused"],
+                over_standard,
+                ONNX_DEPTH,
+            ),
+            "model": timings(
+                rows_of("onnx_model", threads=2), "{case}", ["fused", "norm"], over_standard, 1000
+            ),
+        },
+        "folding": {
+            "gain": timings(
+                folds, "{suite}, {case}", [], {"folded": "speed-up", "control": "control"}
+            )
+        },
+    }
+
+
+def rewritten(page: str, tables: dict[str, Table]) -> str:
+    return with_blocks(page, {name: table.markdown() for name, table in tables.items()})
 
 
 def draw_chart() -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, dtype in zip(figure.subplots(1, 2, sharey=True), DTYPES, strict=True):
-        rows = [row for row in suite("forward") if (row["dtype"], row["threads"]) == (dtype, 1)]
+        rows = rows_of("layer", suite="forward", dtype=dtype, threads=1)
         for offset, label, colour in (
             (-0.27, "dyt", "#1f6fb4"),
             (0, "fastest norm", "#8c8c8c"),
@@ -192,34 +205,14 @@ def draw_chart() -> None:
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("time, relative to dyt (lower is better)")
     figure.axes[0].legend(frameon=False, loc="upper left")
-    figure.savefig(CHART, dpi=110)
-
-
-def filled(page: str, tables: dict[str, str]) -> str:
-    """The page with each table between its markers."""
-    for name, text in tables.items():
-        before, start, rest = page.partition(f"<!-- {name} -->\n")
-        if "<!-- end -->" not in rest:
-            raise SystemExit(f"the page needs the lines <!-- {name} --> and <!-- end -->")
-        page = before + start + text + "\n" + rest[rest.index("<!-- end -->") :]
-    return page
-
-
-def rewritten(page: str) -> str:
-    tables = {
-        "summary": summary(),
-        "forward": against_norms("forward", ["four-line", "compiled four-line", "ONNX Runtime"]),
-        "training": against_norms("forward + backward", []),
-        "huge pages": huge_pages(),
-        "core": core(),
-        "back ends": backends(),
-        "models": models(),
-    }
-    return filled(page, tables)
+    with replacing(CHART) as draft:
+        figure.savefig(draft, dpi=110)
 
 
 def main() -> None:
-    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
+    for name, tables in pages().items():
+        page = ROOT / f"docs/measurements/{name}.md"
+        write_text(page, rewritten(page.read_text("utf-8"), tables))
     draw_chart()
 
 

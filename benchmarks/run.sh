@@ -1,5 +1,5 @@
 #!/bin/bash
-# Measures everything in docs/measurements/speed.md into benchmarks/results, and rewrites the page's
+# Measures everything in docs/measurements/speed.md into benchmarks/results, and rewrites the pages'
 # tables. `make bench` calls this. Arguments choose parts: layer, core, models.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -1,4 +1,4 @@
-"""One comparison's result, and the JSON form of a run."""
+"""One comparison's result, as a table and as JSON."""
 
 import contextlib
 import platform
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import dyt
+from dyt.common.tables import Table
 from dyt.common.timing import Clock, Estimate, Job, interleave, quartiles, speedup
 
 FORMAT_VERSION = 1
@@ -25,6 +26,25 @@ class Row:
     threads: int
     microseconds: dict[str, Estimate]  # with quartiles
     speedups: dict[str, Estimate]  # with 95% intervals
+
+    def table(self, speedups: str = "speed-up") -> Table:
+        cells = {name: [format_time(time), ""] for name, time in self.microseconds.items()}
+        for name, ratio in self.speedups.items():
+            cells.setdefault(name, ["", ""])[1] = format_speedup(ratio)
+        title = f"{self.suite}, {self.case}, {self.dtype}, threads: {self.threads}"
+        return Table([title, "µs", speedups], [[name, *rest] for name, rest in cells.items()])
+
+
+def format_time(time: Estimate, unit: float = 1) -> str:
+    """The median, and half the range between the quartiles."""
+    median, spread = time.median / unit, 50 * (time.high - time.low) / time.median
+    return f"{median:,.{1 if median < 100 else 0}f} ±{spread:.0f}%"
+
+
+def format_speedup(ratio: Estimate) -> str:
+    """The median and its interval. A dagger marks one that is within the noise."""
+    noise = "†" if ratio.low <= 1 <= ratio.high else ""
+    return f"{ratio.median:.2f}{noise} ({ratio.low:.2f}-{ratio.high:.2f})"
 
 
 def _settle_allocator() -> None:

@@ -33,10 +33,17 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
 
     A DyT is folded only if linear layers are the sole readers of its output, and their weights
     serve nothing else. It keeps its alpha and shift, and a linear layer gains a bias if it needs
-    one. The output is unchanged but for rounding, which is checked on the example, at other sizes
-    and with padding. After an error the model is as it was, and a second call changes nothing.
-    `dyt.plan_fold` shows what will be folded and why the rest will not; the same table is logged,
-    at level INFO, to the logger "dyt".
+    one. `dyt.plan_fold` shows what will be folded and why the rest will not; the same table is
+    logged, at level INFO, to the logger "dyt". It warns if nothing can be folded.
+
+    It traces the example, and then the example with another batch size, other lengths, padding,
+    each bool argument flipped, and in training mode. Code that runs on none of these cannot be
+    seen: if an argument such as `mode="features"` selects it, put that in the example.
+
+    Afterwards it runs those inputs again. An output may move by the square root of the dtype's
+    epsilon: 0.035% of its rms in float32, 3% in float16 or on a GPU, 9% in bfloat16. After an
+    error the model is as it was, so each changed weight is held twice until the call returns. A
+    second call changes nothing. An optimizer from before the fold raises an error at its next step.
 
     Args:
         model: A model with DyT layers. Merge any adapter first: a folded layer refuses one.

@@ -59,6 +59,19 @@ class FoldPlan:
 def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> FoldPlan:
     """Lists the DyT layers that `dyt.fold` would fold, and why the others would stay.
 
+    A DyT folds into `nn.Linear`, transformers' `Conv1D`, the projections of
+    `nn.MultiheadAttention`, a convolution with no padding or groups, and `F.linear`, `addmm` or `@`
+    with a parameter. Views, copies and casts may lie between. It stays if:
+
+    - anything else reads its output, such as a residual connection or a padding mask, or the model
+      returns or stores that output, as it does the final norm's;
+    - a reader is shared, as a tied head is, or takes only some channels or another axis;
+    - it has a bias, and dropout follows or a reader has no place for one;
+    - other code reads its weight or a reader's, or a branch beside it did not run;
+    - it or a reader is hooked, parametrised, pruned, quantised or under LoRA;
+    - folding would overflow float16, or more than double the rounding error. That happens where a
+      calibrated layer's bias cancels a large weight on a saturated channel.
+
     Args:
         model: It is not changed.
         example_inputs: As for `dyt.fold`.

@@ -49,10 +49,16 @@ def export(
     fused: bool = False,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
 ) -> None:
-    """Writes the model, as it runs in eval mode, to an ONNX file. The model is not changed.
+    """Exports a model, as it runs in eval mode, to an ONNX file. The model is not changed.
 
-    The file is checked against the model in ONNX Runtime: on the example, at other sizes and with
-    padding. If the model takes another branch at some sizes, the file refuses those when it runs.
+    The file is checked in ONNX Runtime: on the example, with each dynamic axis at 1 and at a
+    greater size, and with padding. At real tokens it must be within 0.001 of an output's largest
+    value, or 0.03 for a model on a GPU. If the model takes another branch at some sizes, the file
+    refuses those when it runs.
+
+    If the model is not float32, or is fused in a build without the library, a standard float32
+    export is checked in the file's place. Of a model that draws random numbers, only the shapes
+    are compared. A killed export leaves a folder `dyt-*.partial`, which you can delete.
 
     Args:
         model: Any module that `torch.onnx.export` can trace.

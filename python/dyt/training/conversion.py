@@ -64,7 +64,8 @@ def convert(
             of a norm that gives a number or None. Where it applies, the weight starts at 1.
         squash: As for `dyt.DyT`.
         allow_trained: Convert a model that looks trained, and lose what it has learned. Its
-            norms' weights and biases are kept.
+            norms' weights and biases are kept. A model looks trained if a norm's weight differs
+            between channels or, where norms have none, its linear layers are far from random.
 
     Returns:
         The model.

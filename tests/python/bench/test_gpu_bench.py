@@ -34,13 +34,13 @@ def report(monkeypatch, tmp_path):
     return run
 
 
-def test_every_peer_and_target_is_reported(report, monkeypatch, capsys):
+def test_every_peer_is_reported(report, monkeypatch, capsys):
     liger = types.SimpleNamespace(LigerDyT=peers.FourLineDyT)
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers.dyt", liger)
     monkeypatch.setattr(peers, "installed", lambda name: name == "liger_kernel")
     found = report()
     timed = {(row["suite"], row["case"]): set(row["microseconds"]) for row in found["rows"]}
-    assert (found["format_version"], len(timed), len(found["targets"])) == (1, 12, 4)
+    assert (found["format_version"], len(timed)) == (1, 12)
     assert timed["kernels", "8 x 16"] == {"copy", "forward", "backward"}
     layers = {"dyt", "LayerNorm", "RMSNorm", "four-line", "compiled four-line", "Liger"}
     assert timed["forward", "8 x 16"] == timed["forward + backward", "2 x 16"] == layers
@@ -49,13 +49,16 @@ def test_every_peer_and_target_is_reported(report, monkeypatch, capsys):
     assert "measured on the CPU" in capsys.readouterr().out
 
 
-def test_targets_count_the_bytes_and_take_the_best_peer(report, monkeypatch, capsys):
+def test_speedups_are_over_a_copy_and_over_the_best_peer(report, monkeypatch, capsys):
     seconds = {"copy": 4, "forward": 5, "backward": 6, "dyt": 2, "RMSNorm": 3}
     monkeypatch.setattr(
         results, "interleave", lambda jobs, *_: {name: 2 * [seconds.get(name, 9)] for name in jobs}
     )
-    assert [aim["measured"] for aim in report()["targets"]] == pytest.approx([0.8, 1, 1.5, 4.5])
-    assert capsys.readouterr().out.count("MISSED") == 1
+    found = {(row["suite"], row["case"]): row["speedups"] for row in report()["rows"]}
+    kernels, module = found["kernels", "8 x 16"], found["forward + backward", "8 x 16"]
+    ratios = [kernels["forward"], kernels["backward"], module["best peer"], module["four-line"]]
+    assert [ratio["median"] for ratio in ratios] == pytest.approx([0.8, 4 / 6, 1.5, 4.5])
+    assert "best peer 1.50 (1.50-1.50)" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_clock_waits_for_a_gpu(monkeypatch):

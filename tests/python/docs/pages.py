@@ -7,7 +7,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FOLDERS = r"(\.ci|benchmarks|bindings|cmake|docs|examples|include|python|src|studies|tests|tools)"
 _PARSER = MarkdownIt("commonmark").enable("table")
 
@@ -90,5 +90,5 @@ def logical_lines(text):
 
 def commands(text):
     """The lines of a shell script, less its comments and the `step` with which CI times one."""
-    lines = (re.sub(r"^step |(^| )#( .*)?$", "", line) for line in logical_lines(text))
+    lines = (re.sub(r"^(\w+=\S+ )*step |(^| )#( .*)?$", "", line) for line in logical_lines(text))
     return [line for line in lines if line]

@@ -83,12 +83,8 @@ def _check_without_running(words):
     if program == "make":
         make_recipe(*arguments)
         return
-    if program == "pip":
-        known = run(sys.executable, "-m", "pip", arguments[0], "--help")
-        arguments = [word.partition("=")[0] for word in arguments if word.startswith("-")]
-    else:
-        assert os.access(ROOT / program, os.X_OK), f"{program} cannot be run"
-        known = (ROOT / program).read_text()
+    assert os.access(ROOT / program, os.X_OK), f"{program} cannot be run"
+    known = (ROOT / program).read_text()
     assert set(arguments) <= set(re.findall(r"[\w-]+", known)), f"{program} lacks {arguments}"
 
 

@@ -1,4 +1,15 @@
-"""What each kind of block must pass. docs/reference/architecture.md gives the rules."""
+"""Checks each code block of the manual by its language. Any other, or an indented block, fails.
+
+- python, sh: a page's blocks run in order in a scratch folder, the Python ones in one namespace.
+  Long commands run small, as stand_ins.py lists. A `pip` or `make` command must stand in a script
+  of .ci instead, except that the demo's own command is run.
+- c, cpp: compiled, linked and run, against build/venv or the folder that DYT_BUILD_DIR names.
+- json: parsed.
+- text: after the comment `<!-- output -->`, it must be what the block before it printed.
+- any of those, or cmake, after `<!-- from: FILE -->`: each line must stand in that file.
+
+A command within a sentence or a table is not run, but its target, script and flags must exist.
+"""
 
 import contextlib
 import io

@@ -14,7 +14,6 @@ from dyt.common import timing
 NOT_RUN = {
     r"make gpu-check\b": "needs an NVIDIA GPU",
     r"tools/gpu-check\.sh\b": "needs an NVIDIA GPU",
-    r"pip download\b": "fetches packages that only a GPU's machine uses",
 }
 
 # A hub model gives way to a tiny one of this family. test_links.py checks the names on the hub.

@@ -22,20 +22,25 @@ def script(monkeypatch):
         sys.modules.pop(file.stem, None)
 
 
-@pytest.mark.parametrize("name", ["report", "gpu_report"])
+@pytest.mark.parametrize("name", ["speed", "gpu", "onnx", "folding"])
 def test_the_page_shows_the_committed_results(script, name):
-    report = script(name)
-    page = report.PAGE.read_text("utf-8")
+    report = script("report")
+    page = (ROOT / f"docs/measurements/{name}.md").read_text("utf-8")
     stale = page.replace("<!-- end -->", "| a stale row |\n<!-- end -->")
-    assert report.rewritten(stale) == page != stale
+    assert report.rewritten(stale, report.pages()[name]) == page != stale
 
 
-def test_the_onnx_page_shows_the_committed_results(script, capsys):
-    results = sorted((ROOT / "benchmarks/results").glob("onnx_*.json"))
-    script("onnx_runtime").main(["table", *map(str, results)])
-    tables = capsys.readouterr().out.strip().split("\n\n")
-    page = (ROOT / "docs/guides/export-to-onnx.md").read_text("utf-8")
-    assert [table in page for table in tables] == [True] * 3
+def test_the_speedup_without_huge_pages_uses_the_run_without_them(script):
+    def medians(values):
+        return {name: {"median": value} for name, value in values.items()}
+
+    speedup = script("report").on_small_pages
+    small = {"microseconds": medians({"dyt": 1}), "speedups": medians({"peer": 2})}
+    large = {
+        "microseconds": medians({"dyt": 1, "dyt, small pages": 4, "peer": 12}),
+        "speedups": medians({"norm": 5, "norm, small pages": 1.25, "peer": 12}),
+    }
+    assert [speedup(small, "peer"), speedup(large, "norm"), speedup(large, "peer")] == [2, 1.25, 3]
 
 
 def test_the_gain_of_folding_is_timed_beside_a_control(script, monkeypatch, tmp_path):
@@ -54,6 +59,6 @@ def test_the_gain_of_folding_is_timed_beside_a_control(script, monkeypatch, tmp_
 
 def test_the_error_of_folding_is_near_each_dtypes_own(script, tmp_path, capsys):
     script("fold_error").main(str(trained_models.save("llama", tmp_path)))
-    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
     folded = {dtype: float(error) for dtype, _, _, error in rows}
     assert 0 < folded["float32"] < 1e-4 < folded["float16"] < folded["bfloat16"] < 0.1

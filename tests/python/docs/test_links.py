@@ -8,6 +8,8 @@ import pytest
 from docs import stand_ins
 from docs.pages import FOLDERS, PAGES, ROOT, anchors, code_spans, links, page_name
 
+PACKAGE = ROOT / "python/dyt"
+
 
 def local_links(page):
     """Each link's file and anchor."""
@@ -44,9 +46,16 @@ def test_paths_and_make_targets_in_the_text_exist(page):
     words = [word for span in spans for word in span.split()]
     # A capital marks a placeholder, as in NAME.hpp.
     paths = [word for word in words if re.fullmatch(rf"{FOLDERS}/[a-z0-9_./*-]+", word)]
+    inside = "|".join(folder.name for folder in PACKAGE.iterdir() if folder.is_dir())
+    paths += [f"python/dyt/{word}" for word in words if re.fullmatch(rf"({inside})/\S+\.py", word)]
     assert [path for path in paths if not any(ROOT.glob(path))] == []
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([\w./-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {span.split()[1] for span in spans if span.startswith("make ")} - set(targets) == set()
+
+
+def test_the_architecture_names_each_folder_of_the_package():
+    folders = {f"{file.parent.name}/" for file in PACKAGE.glob("*/__init__.py")}
+    assert folders - set(code_spans(ROOT / "docs/reference/architecture.md")) == set()
 
 
 @pytest.mark.hub

@@ -25,7 +25,13 @@ def export(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a converted model as ONNX, and check it against PyTorch in ONNX Runtime."""
+    """Write a converted model as ONNX, and check it against PyTorch in ONNX Runtime.
+
+    It needs the extra onnx. DIR holds a converted transformers model of text, pictures or audio,
+    whose inputs are made up. The file is in float32, and takes pictures of the model's own size;
+    for anything else, call dyt.onnx.export. Memory must hold three copies of the weights.
+    --overwrite never replaces a file that this command did not write.
+    """
     with one_line_errors():
         for package in ("onnx", "onnxruntime", "onnxscript"):
             if importlib.util.find_spec(package) is None:
