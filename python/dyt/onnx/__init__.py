@@ -29,7 +29,7 @@ def library_path() -> str:
     Examples:
         >>> import dyt.onnx, onnxruntime
         >>> options = onnxruntime.SessionOptions()
-        >>> options.register_custom_ops_library(dyt.onnx.library_path())  # doctest: +SKIP
+        >>> options.register_custom_ops_library(dyt.onnx.library_path())
     """
     path = Path(_core.__file__).with_name("libdyt_onnxruntime.so")
     if not path.is_file():

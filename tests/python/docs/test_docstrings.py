@@ -9,6 +9,7 @@ import textwrap
 import griffe
 import pytest
 from docs.public import NAMES
+from onnx_sessions import library
 
 
 def sections(value):
@@ -49,6 +50,8 @@ def test_the_docstring_has_each_argument_the_result_and_the_errors(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_example_runs(name, tmp_path, monkeypatch):
+    if name == "dyt.onnx.library_path":
+        library()  # skips in a build without it
     monkeypatch.chdir(tmp_path)
     tests = doctest.DocTestFinder().find(pkgutil.resolve_name(name), name, globs={})
     results = [doctest.DocTestRunner(verbose=False).run(test) for test in tests]
