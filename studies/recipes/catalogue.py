@@ -20,23 +20,12 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Target:
-    """How far auto may trail the norm."""
-
-    margin: float
-    is_share: bool = False  # of the norm's score
-    allows_deviation: bool = False  # the norm's standard deviation, where that is more
-    must_be_stable: bool = False  # no run may saturate or overflow, at any rate
-
-
-@dataclass(frozen=True)
 class Study:
     title: str
     data: str
     setting: Setting
     arms: tuple[str, ...]
     measure: Measure
-    target: Target | None = None
     other_rates: tuple[float, ...] = ()  # multiples of the rate, for the first three arms
 
     def runs(self) -> list[tuple[str, float]]:
@@ -49,8 +38,6 @@ _VISION = ("norm", "vision", "auto")
 _LANGUAGE = ("norm", "llm", "auto", "norm, scaled embeddings")
 _ACCURACY = Measure("accuracy, %", 2, higher_is_better=True)
 _NATS = Measure("nats a byte", 3)
-_VISION_TARGET = Target(0.3)
-_LANGUAGE_TARGET = Target(0.02, must_be_stable=True)
 _LLAMA = Setting(text, NextByte(), architectures.llama, batch=16, steps=600, rate=4e-3)
 
 FAMILIES = {
@@ -60,7 +47,6 @@ FAMILIES = {
         Setting(fashion_mnist, Classifying("x"), architectures.vit, 64, 1400, 2e-3),
         _VISION,
         _ACCURACY,
-        _VISION_TARGET,
     ),
     "convnext": Study(
         "ConvNeXt",
@@ -68,18 +54,14 @@ FAMILIES = {
         Setting(fashion_mnist, Classifying("pixel_values"), architectures.convnext, 64, 1400, 4e-3),
         (*_VISION, "auto, no example"),
         _ACCURACY,
-        _VISION_TARGET,
     ),
-    "llama": Study(
-        "LLaMA", "Tiny Shakespeare", _LLAMA, _LANGUAGE, _NATS, _LANGUAGE_TARGET, (0.5, 2.0)
-    ),
+    "llama": Study("LLaMA", "Tiny Shakespeare", _LLAMA, _LANGUAGE, _NATS, (0.5, 2.0)),
     "gpt2": Study(
         "GPT-2",
         "WikiText-2",
         Setting(text, NextByte(), architectures.gpt2, 16, 600, 4e-3),
         _LANGUAGE,
         _NATS,
-        _LANGUAGE_TARGET,
         (0.5, 2.0),
     ),
     "dit": Study(
@@ -88,7 +70,6 @@ FAMILIES = {
         Setting(fashion_mnist, Denoising(), architectures.dit, 16, 1000, 2e-3),
         _VISION,
         Measure("denoising loss", 4),
-        Target(0.02, is_share=True),
     ),
     "wav2vec2": Study(
         "wav2vec 2.0",
@@ -96,7 +77,6 @@ FAMILIES = {
         Setting(spoken_digits, Listening("input_values"), architectures.wav2vec2, 16, 1400, 2e-3),
         _VISION,
         _ACCURACY,
-        Target(1.0, allows_deviation=True),
     ),
     "resnet": Study(
         "ResNet",

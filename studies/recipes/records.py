@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dyt.common.files import write_text
 from dyt.data.decoding import decode
 from dyt.data.files import DataError
 
@@ -27,11 +28,8 @@ def read(path: Path) -> tuple[Record, list[Record]]:
 
 
 def write(path: Path, header: Record, runs: list[Record]) -> None:
-    """The file is the old one or the new one, whenever the process dies."""
     records = [{"version": VERSION, **header}, *sorted(runs, key=key)]
-    draft = path.with_suffix(".partial")
-    draft.write_text("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in records), "utf-8")
-    draft.replace(path)
+    write_text(path, "".join(json.dumps(r, separators=(",", ":")) + "\n" for r in records))
 
 
 def key(run: Record) -> tuple[str, float, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,6 +12,9 @@ import pictures
 import records
 from catalogue import FAMILIES, STARTS
 from outcomes import Outcome, load
+
+from dyt.common.files import write_text
+from dyt.common.tables import Table, with_blocks
 
 _PAGE = Path(__file__).resolve().parents[2] / "docs/measurements/training.md"
 # ViT-B's top-1 accuracy in the papers, where LayerNorm has 82.3.
@@ -28,8 +30,7 @@ _SQUASHES = {
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+    return Table(head, list(rows)).markdown()
 
 
 def cell(outcome: Outcome, arm: str, factor: float = 1.0) -> str:
@@ -44,25 +45,6 @@ def rival_cells(outcome: Outcome, factor: float = 1.0) -> list[str]:
     return [cell(outcome, arm, factor) for arm in outcome.study.arms[:3]]
 
 
-def verdict(outcome: Outcome) -> str:
-    measure, target = outcome.study.measure, outcome.study.target
-    norm, _, auto = outcome.rivals()
-    gap = auto.mean - norm.mean
-    text = f"{gap:+.{measure.digits}f}"
-    if target is None:
-        return f"{text}; no target"
-    allowed = target.margin
-    if target.is_share:
-        text, allowed = f"{gap / norm.mean:+.1%}", allowed * norm.mean
-    if target.allows_deviation:
-        allowed = max(allowed, norm.deviation)
-    is_met = (-gap if measure.higher_is_better else gap) <= allowed
-    if target.must_be_stable:
-        groups = (outcome.group("auto", factor) for factor in (1.0, *outcome.study.other_rates))
-        is_met &= not any(group.saturated or group.overflowed for group in groups)
-    return f"{text}; {'met' if is_met else '**missed**'}"
-
-
 def families(outcomes: dict[str, Outcome]) -> str:
     rows = (
         [
@@ -70,12 +52,11 @@ def families(outcomes: dict[str, Outcome]) -> str:
             outcome.study.data,
             outcome.study.measure.name,
             *rival_cells(outcome),
-            verdict(outcome),
         ]
         for name, outcome in outcomes.items()
         if name in FAMILIES
     )
-    return table(["model", "data", "measure", "norm", "published", "`auto`", "gap, target"], rows)
+    return table(["model", "data", "measure", "norm", "published", "`auto`"], rows)
 
 
 def rates(outcomes: dict[str, Outcome]) -> str:
@@ -136,25 +117,20 @@ def settings(outcomes: dict[str, Outcome]) -> str:
 
 
 def rewritten(page: str, outcomes: dict[str, Outcome]) -> str:
-    for make in (families, rates, controls, squashes, recipes, settings):
-        start, end = f"<!-- {make.__name__} -->", "<!-- end -->"
-        before, _, rest = page.partition(start)
-        if not re.match(rf"((?!<!--).)*{end}", rest, re.DOTALL):
-            raise ValueError(f"the page needs the lines {start} and {end}")
-        page = f"{before}{start}\n\n{make(outcomes)}\n\n{end}{rest.partition(end)[2]}"
-    return page
+    makers = (families, rates, controls, squashes, recipes, settings)
+    return with_blocks(page, {make.__name__: make(outcomes) for make in makers})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=records.FOLDER, metavar="FOLDER")
-    parser.add_argument("--page", type=Path, default=_PAGE, help="pictures go to images/ beside it")
+    parser.add_argument("--page", type=Path, default=_PAGE, help="pictures go to ../images")
     arguments = parser.parse_args()
     try:
         outcomes = load(arguments.results)
         page = rewritten(arguments.page.read_text("utf-8"), outcomes)
-        pictures.draw(outcomes, arguments.page.parent / "images")
-        arguments.page.write_text(page, "utf-8")
+        pictures.draw(outcomes, arguments.page.parents[1] / "images")
+        write_text(arguments.page, page)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -63,7 +63,8 @@ def test_every_study_goes_from_its_command_into_the_page(data, tmp_path):
     paths |= dict.fromkeys(["llama", "gpt2", "ablations", "low-rate"], data / "text.txt")
     for study, path in (paths | {"wav2vec2": data / "digits"}).items():
         script("run", study, "--data", path, "--results", tmp_path, *TINY)
-    page = shutil.copy(ROOT / "docs/measurements/training.md", tmp_path)
+    (tmp_path / "pages").mkdir()
+    page = shutil.copy(ROOT / "docs/measurements/training.md", tmp_path / "pages")
     script("tables", "--results", tmp_path, "--page", page)
 
     scores = {run["arm"]: run["score"] for run in runs_in(tmp_path / "dit.jsonl")}
@@ -133,9 +134,9 @@ def test_the_docs_show_the_committed_results():
     assert tables.rewritten(page, outcomes.load(records.FOLDER)) == page
 
 
-def test_a_run_that_overflowed_is_called_so_and_misses_the_target():
+def test_a_run_that_overflowed_is_called_so():
     outcomes, records, tables = map(importlib.import_module, ["outcomes", "records", "tables"])
     llama = outcomes.load(records.FOLDER)["llama"]
     llama.group("auto", 2.0).runs[0]["score"] = None
     assert tables.cell(llama, "auto", 2.0) == "1 overflowed"
-    assert tables.verdict(llama).endswith("**missed**")
+    assert "| 1 overflowed |" in tables.rates({"llama": llama})
