@@ -87,37 +87,16 @@ FAMILIES = {
     ),
 }
 STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
-
-
-def _wide(family: str, width: int, rate: float, arms: tuple[str, ...]) -> Study:
-    study = FAMILIES[family]
-    setting = replace(study.setting, width=width, steps=600, rate=rate)
-    return replace(study, setting=setting, arms=arms, other_rates=(1 / 3, 3.0))
-
-
-_WIDE_LANGUAGE = ("norm", "norm, scaled embeddings", "auto", "llm")
-WIDE = {
-    **{
-        f"{family}-{width}": _wide(family, width, 0.6 / width, _WIDE_LANGUAGE)
-        for family in ("llama", "gpt2")
-        for width in (1024, 2048)
-    },
-    "vit-768": _wide("vit", 768, 3e-4, _VISION),
-}
-STUDIES = (
-    FAMILIES
-    | WIDE
-    | {
-        "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
-        "ablations": Study(
-            "LLaMA",
-            "Tiny Shakespeare",
-            _LLAMA,
-            (
-                *("erf", "hardtanh", "sigmoid", "isru", "identity"),
-                *("alpha fixed", "one global alpha", "llm-low-attention"),
-            ),
-            _NATS,
+STUDIES = FAMILIES | {
+    "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
+    "ablations": Study(
+        "LLaMA",
+        "Tiny Shakespeare",
+        _LLAMA,
+        (
+            *("erf", "hardtanh", "sigmoid", "isru", "identity"),
+            *("alpha fixed", "one global alpha", "llm-low-attention"),
         ),
-    }
-)
+        _NATS,
+    ),
+}
