@@ -76,6 +76,13 @@ def _is_in_strict_load() -> bool:
 class DyT(nn.Module):
     """Dynamic Tanh, `y = weight * tanh(alpha * x) + bias`, in the place of a LayerNorm or RMSNorm.
 
+    The state dict holds `alpha` of shape (1,), `weight`, `bias`, and `shift` or the buffer `gain`
+    if there is one. One with a 0-dim alpha, or with `gamma` and `beta`, loads too. A whole state
+    dict with no `gain` sets it to 1.
+
+    The output has the input's dtype. If the attribute `narrows_dtype` is set, as it is in the place
+    of T5's norm, a layer with 16-bit parameters returns their dtype.
+
     Args:
         normalized_shape: The axes that `weight` and `bias` cover, as for `nn.LayerNorm`.
         init_alpha: The starting value of the learned scalar `alpha`.
@@ -138,6 +145,7 @@ class DyT(nn.Module):
         self.elementwise_affine = elementwise_affine
         self.channels_first = bool(channels_first)
         self.squash = squash
+        self.narrows_dtype = False
         self.eps = eps
         for name, shape, present in (
             ("alpha", (1,), True),
@@ -159,7 +167,8 @@ class DyT(nn.Module):
         return {**super().__getstate__(), "eps": float(self.__dict__["eps"])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"init_shift": None, **state})  # older pickles lack it
+        # Older pickles lack these.
+        super().__setstate__({"init_shift": None, "narrows_dtype": False, **state})
         self.eps = state["eps"]
 
     def start_at(self, alpha: float, weight: float = 1.0) -> None:
@@ -204,7 +213,11 @@ class DyT(nn.Module):
             y = apply(x, own["alpha"], own["weight"], own["bias"], own["shift"], form)
         else:
             y = apply(x, self.alpha, self.weight, self.bias, self.shift, form)
-        return y if state["_buffers"].get("gain") is None else y * cast(Tensor, self.gain)
+        if state["_buffers"].get("gain") is not None:
+            y = y * cast(Tensor, self.gain)
+        if state["narrows_dtype"] and self.alpha.dtype.itemsize == 2:
+            y = y.to(self.alpha.dtype)
+        return y
 
     def extra_repr(self) -> str:
         options = [
@@ -226,9 +239,21 @@ class DyT(nn.Module):
             self.reset_parameters()
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # As a key, the squash would keep the state dict out of other DyT code.
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["squash"] = self.squash
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        metadata, *_, errors = args
+        if metadata.get("squash", self.squash) != self.squash:
+            errors.append(
+                f"{prefix}alpha was saved for squash={metadata['squash']!r}, but this DyT has "
+                f"{self.squash!r}; convert the model with that squash"
+            )
+            return
         # Other DyT code has a 0-dim alpha, or says gamma and beta. torch passes us a copy.
         for theirs, ours in (("gamma", "weight"), ("beta", "bias")):
             if prefix + theirs in state_dict and prefix + ours not in state_dict:
@@ -236,9 +261,29 @@ class DyT(nn.Module):
         for key in (prefix + "alpha", prefix + "shift"):
             if isinstance(state_dict.get(key), Tensor) and state_dict[key].dim() == 0:
                 state_dict[key] = state_dict[key].reshape(1)
-        if self.weight is None and isinstance(state_dict.get(prefix + "alpha"), Tensor):
-            self._match_gain(state_dict, prefix, metadata=args[0])
+        if isinstance(state_dict.get(prefix + "alpha"), Tensor):
+            self._add_stored_parameters(state_dict, prefix, metadata)
+            if self.weight is None:
+                self._match_gain(state_dict, prefix, metadata)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _add_stored_parameters(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any
+    ) -> None:
+        """`calibrate` gives each layer a weight and a bias, also where `convert` gives none."""
+        shapes = dict.fromkeys(("weight", "bias"), self.normalized_shape)
+        if "squash" in metadata:  # Otherwise a shift is a sign of erf.
+            shapes["shift"] = (1,)
+        for name, shape in shapes.items():
+            stored = state_dict.get(prefix + name)
+            if getattr(self, name) is None and getattr(stored, "shape", None) == shape:
+                setattr(
+                    self, name, nn.Parameter(self.alpha.new_zeros(shape), self.alpha.requires_grad)
+                )
+                if name == "weight":
+                    self.elementwise_affine, self.gain = True, None
+                elif name == "shift":
+                    self.init_shift = 0.0
 
     def _match_gain(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
         """No `gain` means a gain of 1, unless the parameters are loaded alone, as from an EMA."""

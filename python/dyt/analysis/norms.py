@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.analysis.parents import attribute_read_by
-from dyt.analysis.recognition import Behaviour, Recogniser
+from dyt.analysis.recognition import Behaviour, Recogniser, narrows_dtype
 from dyt.analysis.tracing import Tracer
 from dyt.layer import DyT
 
@@ -218,7 +218,8 @@ def _obstacles(
     for parent, _, child in (name.rpartition(".") for name in names):
         if attribute := attribute_read_by(model.get_submodule(parent), child):
             yield f"its parent reads its {attribute}, and could go on normalising with it"
-    if any(call.changes_dtype for call in calls) and not torch.is_autocast_enabled():
+    changes_dtype = any(call.changes_dtype for call in calls) and not torch.is_autocast_enabled()
+    if changes_dtype and not narrows_dtype(module, behaviour.shape):
         yield "it also narrows the dtype, and DyT returns that of its input"
 
 

@@ -66,6 +66,26 @@ class Recogniser:
         return self._known[key]
 
 
+def narrows_dtype(norm: nn.Module, shape: Shape) -> bool:
+    """Whether a norm with float16 weights returns float16 for a float32 input, as T5's does."""
+    if not _could_be_norm(norm):
+        return False
+    with (
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        twin = _randomised_copy(norm)
+        twin._parameters = {k: p if p is None else p.half() for k, p in twin._parameters.items()}  # type: ignore[misc]
+        try:
+            y = twin.forward(torch.ones(1, *shape, dtype=torch.float32))
+        except Exception:  # Arbitrary code, which may refuse mixed dtypes.
+            return False
+    return isinstance(y, Tensor) and y.dtype == torch.float16
+
+
 def _could_be_norm(module: nn.Module) -> bool:
     if isinstance(module, (*_NEVER_NORMS, torch.jit.ScriptModule)):
         return False

@@ -1,112 +1,148 @@
-"""Reads a conversion's record, and repeats the conversion on a newly built model."""
+"""Repeats a recorded conversion on a newly built model, before its weights are loaded."""
 
 from __future__ import annotations
 
-import math
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from dyt.analysis.norms import nearest_parameter
-from dyt.hub.record import VERSION
+from dyt.analysis.recognition import Recogniser, narrows_dtype
+from dyt.hub.checkpoint import Checkpoint, Stored
+from dyt.hub.description import VERSION, Record, map_strings, names_in, renamed
 from dyt.layer import DyT
+from dyt.surgery import carried, carrier_guard, embedding_scale
 from dyt.surgery.added_bias import add_bias, takes_bias
 from dyt.surgery.fold_guards import mark_folded
 from dyt.surgery.replacement import swap
 from dyt.surgery.scaled_tables import add_scales
 
-_RECORD_FIELDS = {"layers": list, "embedding_scales": dict, "parts": dict}
-_LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
-    "names": list,
-    "shape": list,
-    "squash": str,
-    "weight": bool,
-    "bias": bool,
-    "channels_first": bool,
-    "init_alpha": (int, float),
-    "init_weight": (int, float),
-}
+ONLY_ITS_CLASS = (
+    "this model carries each token's scale in its residual stream, so only the class that saved "
+    "it can load it, with its own sizes. Load it so, and call dyt.restore_norms to change it"
+)
 
 
-def validate(record: Any, source: str) -> None:
-    def require(holds: bool, what: str) -> None:
-        if not holds:
-            raise ValueError(f"the DyT record in {source} is damaged: {what}")
-
-    require(isinstance(record, dict), f"expected an object, got {record!r}")
-    version = record.get("version")
-    require(type(version) is int and version >= 1, f"its version is {version!r}")
-    if version > VERSION:
-        raise ValueError(
-            f"{source} has a DyT record of version {version}, newer than the version {VERSION} "
-            "that this release reads; upgrade dyt"
-        )
-    for name, expected in _RECORD_FIELDS.items():
-        require(isinstance(record.get(name), expected), f"{name} is {record.get(name)!r}")
-    for layer in record["layers"]:
-        require(isinstance(layer, dict), f"a layer is {layer!r}")
-        for name, types in _LAYER_FIELDS.items():
-            require(isinstance(layer.get(name), types), f"a layer's {name} is {layer.get(name)!r}")
-        names, shape = layer["names"], layer["shape"]
-        require(bool(names) and all(isinstance(n, str) for n in names), f"a layer is named {names}")
-        require(all(type(size) is int and size > 0 for size in shape), f"a shape is {shape}")
-    for name, scale in record["embedding_scales"].items():
-        is_number = isinstance(scale, (int, float)) and math.isfinite(scale)
-        require(is_number, f"the scale of {name} is {scale!r}")
-    for field, since in (("added_biases", 2), ("folded", 3)):
-        names = record.get(field, [] if version < since else None)
-        are_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
-        require(are_names, f"{field} is {names!r}")
-
-
-def restore(model: nn.Module, record: dict[str, Any]) -> list[nn.Module]:
-    """Gives `model` the recorded layers, with starting values. Returns the new modules."""
-    part, prefix = _common_part(model, record["parts"])
-
-    def locate(name: str) -> str | None:
-        if not name.startswith(prefix):
-            return None  # in a head that this model does not have
-        try:
-            part.get_submodule(name.removeprefix(prefix))
-        except AttributeError:
-            if part is not model or prefix:
-                return None  # such as a pooler, which one head builds and another does not
+def located(
+    record: Record, model: nn.Module, locate: Callable[[str], str], *, is_whole: bool
+) -> Record:
+    """The record by the module paths of `model`. Unless `is_whole`, it may lack some of them."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    paths = {}
+    for name in names_in(record):
+        # Versions 1 and 2 have the module paths of the library that saved them.
+        guesses = (name, locate(name)) if record["version"] < 3 else (locate(name), name)
+        paths[name] = next((guess for guess in guesses if guess in modules), None)
+        if paths[name] is None and record.get("carried"):
+            raise ValueError(f"{type(model).__name__} has no {name}: {ONLY_ITS_CLASS}")
+        if paths[name] is None and is_whole:
             raise ValueError(
-                f"the DyT record names {name}, which {type(model).__name__} does not have; was it "
-                "saved with another version of the model's library?"
-            ) from None
-        return name.removeprefix(prefix)
-
-    layers: dict[str, nn.Module] = {}
-    for entry in record["layers"]:
-        if names := [name for name in map(locate, entry["names"]) if name]:
-            layers.update(dict.fromkeys(names, _build(entry, nearest_parameter(part, names[0]))))
-    swap(part, layers)
-    added = list(dict.fromkeys(layers.values()))
-    starts = record["embedding_scales"].items()
-    added += add_scales(part, {name: start or None for at, start in starts if (name := locate(at))})
-    for name in filter(None, map(locate, record.get("added_biases", []))):
-        if not takes_bias(linear := part.get_submodule(name)):
-            raise ValueError(
-                f"the DyT record adds a bias to {name}, but that is a {type(linear).__name__}"
+                f"the DyT record names {name}, which {type(model).__name__} does not have; "
+                "config.json and the weights must come from the same call of save_pretrained"
             )
-        add_bias(linear)
-    for name in filter(None, map(locate, record.get("folded", record.get("added_biases", [])))):
-        mark_folded(part.get_submodule(name))
-    return added
+    return renamed(record, paths.get)
 
 
-def _common_part(model: nn.Module, parts: dict[str, str]) -> tuple[nn.Module, str]:
-    """The largest part of `model` that the converted model had too, and its prefix there."""
-    for module in model.modules():
-        for path, class_name in parts.items():
-            if class_name == type(module).__name__:
-                return module, f"{path}." if path else ""
-    return model, ""
+def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str = "") -> Record:
+    """A record from the weights alone: a DyT for each norm of `model` that is given an alpha."""
+    recognise, layers = Recogniser(), {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, module in modules.items():
+        if shapes.get(f"{name}.alpha") not in ((), (1,)) or hasattr(module, "alpha"):
+            continue
+        if (norm := recognise(module)) is None:
+            continue
+        has = {part for part in ("weight", "bias", "shift", "gain") if f"{name}.{part}" in shapes}
+        entry = {
+            "names": [],
+            "shape": shapes.get(f"{name}.weight", norm.shape),
+            "squash": squash or ("erf" if "shift" in has else "tanh"),
+            "weight": "weight" in has,
+            "bias": "bias" in has,
+            "channels_first": norm.channels_first,
+            "init_alpha": 0.5,
+            "init_weight": 2.0 if "gain" in has else 1.0,  # Any but 1 makes room for a gain.
+            "init_shift": 0.0 if "shift" in has else None,
+        }
+        layers.setdefault(module, entry)["names"].append(name)  # type: ignore[attr-defined]
+    scales = {name: 1.0 for name in modules if f"{name}.{embedding_scale.KEY}" in shapes}
+    return {"version": VERSION, "layers": list(layers.values()), "embedding_scales": scales}
 
 
-def _build(entry: dict[str, Any], like: torch.Tensor) -> DyT:
+def infer_for(checkpoint: Checkpoint, model: nn.Module, stored: Mapping[str, Stored]) -> Record:
+    record = infer(model, {key: tensor.shape for key, tensor in stored.items()})
+    if not record["layers"]:
+        raise checkpoint.not_converted()
+    squashes = " and ".join(sorted({layer["squash"] for layer in record["layers"]}))
+    warnings.warn(
+        f"{checkpoint.path} has no DyT record, so its layers were rebuilt from the weights, which "
+        f"do not name the squash: {squashes} was assumed",
+        stacklevel=2,
+    )
+    return record
+
+
+class Restoration:
+    """Gives a model the layers of a record that has its module paths, with starting values."""
+
+    def __init__(self, model: nn.Module, record: Record) -> None:
+        self.model = model
+        self.layouts: dict[nn.Module, carried.Layout] = {}
+        norms = dict(model.named_modules(remove_duplicate=False))
+        layers: dict[str, nn.Module] = {}
+        for entry in record["layers"]:
+            first = entry["names"][0]
+            layer = _build(entry, norms[first], nearest_parameter(model, first))
+            layers.update(dict.fromkeys(entry["names"], layer))
+        swap(model, layers)
+        starts = {name: start or None for name, start in record["embedding_scales"].items()}
+        self.scales = add_scales(model, starts)
+        self.added = [*dict.fromkeys(layers.values()), *self.scales]
+        for name in record.get("added_biases", []):
+            if not takes_bias(linear := model.get_submodule(name)):
+                raise ValueError(
+                    f"the DyT record adds a bias to {name}, but that is a {type(linear).__name__}"
+                )
+            add_bias(linear)
+        for name in record.get("folded", []):
+            mark_folded(model.get_submodule(name))
+        for entry in record.get("carried", []):
+            self._attach(entry, norms)
+
+    def _attach(self, entry: dict[str, Any], norms: dict[str, nn.Module]) -> None:
+        prefix = entry["part"] and f"{entry['part']}."
+        paths = {old: path.removeprefix(prefix) for old, path in entry["modules"].items()}
+
+        def current(text: str) -> str:
+            owner, _, parameter = text.rpartition(".")
+            return paths.get(text, f"{paths[owner]}.{parameter}" if owner in paths else text)
+
+        part, layout = norms[entry["part"]], map_strings(entry["layout"], current)
+        carried.attach(part, layout, {path: norms[prefix + path] for path in paths.values()})
+        self.layouts[part] = layout
+
+    def keys_of_added_tensors(self) -> dict[torch.Tensor, list[str]]:
+        """Each tensor of the new layers, under all its keys. No library can start one."""
+        keys: dict[torch.Tensor, list[str]] = {}
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            if module in self.added:
+                for key, tensor in module.state_dict(prefix=f"{name}.", keep_vars=True).items():
+                    keys.setdefault(tensor, []).append(key)
+        return keys
+
+    def finish(self) -> None:
+        """To be called when the weights are in."""
+        for scale in self.scales:
+            if scale.is_pending:
+                scale.settle()
+        for part, layout in self.layouts.items():
+            carrier_guard.guard(part, layout)
+
+
+def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
     layer = DyT(
         tuple(entry["shape"]),
         elementwise_affine=entry["weight"],
@@ -118,4 +154,18 @@ def _build(entry: dict[str, Any], like: torch.Tensor) -> DyT:
         dtype=like.dtype,
     )
     layer.start_at(entry["init_alpha"], entry["init_weight"])
-    return layer
+    layer.narrows_dtype = narrows_dtype(norm, layer.normalized_shape)
+    return layer.train(norm.training)
+
+
+def require_all_weights(path: str, missing: Any, unexpected: Any = ()) -> None:
+    for keys, fault in (
+        (missing, "the weights lack, or have another shape for,"),
+        (unexpected, "the model and its DyT record have no place for"),
+    ):
+        if keys:
+            raise ValueError(
+                f"{path} is inconsistent: {fault} {min(keys)} ({len(keys)} in all). config.json "
+                "and the weights must come from the same call of save_pretrained; for a head of "
+                "another size, pass ignore_mismatched_sizes=True"
+            )

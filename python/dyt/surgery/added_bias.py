@@ -14,7 +14,7 @@ def takes_bias(module: nn.Module) -> bool:
 
 
 def has_added_bias(module: nn.Module) -> bool:
-    return _MARK in vars(module)
+    return _MARK in vars(module) and module.bias is not None
 
 
 def add_bias(module: nn.Module) -> None:
@@ -22,3 +22,13 @@ def add_bias(module: nn.Module) -> None:
     weight = module.get_parameter("weight")
     module.bias = nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad)
     vars(module)[_MARK] = True
+
+
+def _pass_on_mark(owner: nn.Module, name: str, new: nn.Module | None) -> None:
+    """A layer that takes a marked one's place, as a resized head does, has an added bias too."""
+    old = owner._modules.get(name)
+    if old is not None and new is not None and _MARK in vars(old) and takes_bias(new):
+        vars(new)[_MARK] = True
+
+
+nn.modules.module.register_module_module_registration_hook(_pass_on_mark)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dyt.analysis.norms import Norm
+from dyt.analysis.recognition import narrows_dtype
 from dyt.layer import DyT
 
 _HOOK_TABLES = (
@@ -42,6 +43,7 @@ def make_dyt(norm: Norm, *, alpha: float, squash: str = "tanh", bias: bool | Non
         dtype=norm.dtype,
     )
     layer.start_at(alpha)  # set apart: a fitted alpha may be as small as an eps
+    layer.narrows_dtype = narrows_dtype(norm.module, norm.normalized_shape)
     own = list(norm.module.parameters())
     layer.requires_grad_(any(p.requires_grad for p in own) if own else _trains(norm))
     with torch.no_grad():

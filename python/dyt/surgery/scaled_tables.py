@@ -137,6 +137,12 @@ def _is_table(module: nn.Module) -> bool:
     return any(hasattr(inner, "num_embeddings") for inner in module.modules())
 
 
+def mend_scales(model: nn.Module) -> None:
+    """Gives its scale to each table that was put in without an assignment."""
+    for owner in list(model.modules()):
+        _mend(owner)
+
+
 def _mend(owner: nn.Module, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return

@@ -44,7 +44,8 @@ def test_the_head_the_tie_and_the_scale_come_back_from_shards_and_again_from_a_s
     restored = round_trip(dyt.from_pretrained(tmp_path / "first"), tmp_path / "second")
     assert_same(restored, model)
     assert restored.lm_head.weight is restored.model.embed_tokens.weight
-    assert (restored.model.norm.init_alpha, restored.model.norm.init_weight) == (0.1, 12)
+    assert restored.model.norm.init_alpha == 0.1
+    assert restored.model.norm.init_weight == model.model.norm.init_weight != 1
     with pytest.raises(ValueError, match=ADVICE):
         transformers.AutoModel.from_pretrained(tmp_path / "second")
 

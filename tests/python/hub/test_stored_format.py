@@ -8,6 +8,7 @@ from model_zoo import tiny_llama, tokens
 from safetensors.torch import load_file, save_file
 
 import dyt
+from dyt.hub.loading import without_loader_keys
 
 FINAL_NORM = {
     "names": ["model.norm"],
@@ -40,8 +41,15 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_record_is_written_as_version_1(folder):
-    assert json.loads((folder / "config.json").read_text())["dyt"] == VERSION_1
+def test_the_record_is_written_as_version_3(folder):
+    assert json.loads((folder / "config.json").read_text())["dyt"] == {
+        "version": 3,
+        "layers": [FINAL_NORM | {"init_shift": None}],
+        "embedding_scales": VERSION_1["embedding_scales"],
+        "added_biases": [],
+        "folded": [],
+        "carried": [],
+    }
 
 
 def test_a_version_1_folder_written_without_dyt_gives_the_formulas_output(tmp_path):
@@ -173,6 +181,6 @@ def test_code_in_the_folder_runs_only_when_the_user_asks(folder, monkeypatch, tm
 )
 def test_a_kernel_that_the_config_names_is_not_used(folder, kind, key):
     named = {key.format(kind): "not a kernel"}
-    assert dyt.hub.without_loader_keys({"a": [{"b": named}], **named}) == {"a": [{"b": {}}]}
+    assert without_loader_keys({"a": [{"b": named}], **named}) == {"a": [{"b": {}}]}
     edit_config(folder, **named)
     assert getattr(dyt.from_pretrained(folder).config, f"_{kind}_implementation") != "not a kernel"

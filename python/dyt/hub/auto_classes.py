@@ -1,0 +1,69 @@
+"""What transformers finds when it follows a converted folder's `auto_map`.
+
+Saved folders import `target_for` from here, so both names are part of the stored format.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from dyt.hub.checkpoint import Checkpoint, library
+from dyt.hub.description import ADVICE, KEY, validate
+from dyt.hub.loading import from_pretrained
+from dyt.hub.patching import Wrapper, wraps_library
+from dyt.hub.restoration import ONLY_ITS_CLASS
+from dyt.hub.transformers_loading import convert
+from dyt.hub.transformers_names import AutoTarget
+from dyt.hub.transformers_saving import remember_owners, remove_marks
+
+
+def target_for(name: str) -> type:
+    """What loads a converted model for the Auto class of this name."""
+    if not name.startswith("Auto"):
+        raise AttributeError(name)
+    if name == "AutoConfig":
+        return _Config
+    return type(name, (_Model,), {"auto_class": getattr(library("transformers"), name)})
+
+
+class _Config(AutoTarget):
+    """Gives the usual config. Reaching it has imported dyt, which a concrete class then needs."""
+
+    @classmethod
+    def from_pretrained(cls, path: Any, **options: Any) -> Any:
+        options["trust_remote_code"] = False
+        return library("transformers").AutoConfig.from_pretrained(path, **options)
+
+
+class _Model(AutoTarget):
+    auto_class: Any
+
+    @classmethod
+    def from_pretrained(cls, path: Any, **options: Any) -> Any:
+        return from_pretrained(path, model_class=cls.auto_class, **options)
+
+    @classmethod
+    def from_config(cls, config: Any, **options: Any) -> Any:
+        """A new model with the DyT layers of the saved one, at their starting values."""
+        record, path = getattr(config, KEY), config.name_or_path
+        validate(record, path)
+        if record.get("carried"):
+            raise ValueError(f"from_config has no weights to load: {ONLY_ITS_CLASS}")
+        remove_marks(config := copy.deepcopy(config))
+        model = cls.auto_class.from_config(config, **options)
+        convert(Checkpoint(path, {}), model, record, {}, {}, is_whole=False)
+        remember_owners(model)
+        return model
+
+
+@wraps_library("transformers.modeling_utils", "PreTrainedModel.from_pretrained")
+def _load_concrete_class(load: Wrapper, model_class: type, *args: Any, **options: Any) -> Any:
+    """A concrete class ignores `auto_map`, and sentence-transformers calls one for a T5."""
+    try:
+        return load(model_class, *args, **options)
+    except ValueError as error:
+        if ADVICE not in str(error) or not options.get("trust_remote_code"):
+            raise
+    path = args[0] if args else options.pop("pretrained_model_name_or_path")
+    return from_pretrained(path, model_class=model_class, **options)

@@ -1,0 +1,110 @@
+"""The files of a saved model, in a folder or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+DOWNLOAD_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        package = name.partition(".")[0]
+        raise ImportError(f"loading this model needs {package}: pip install {package}") from error
+
+
+class Stored(NamedTuple):
+    """What a weights file's header says of one tensor."""
+
+    shape: tuple[int, ...]
+    is_float32: bool = False
+    file: Path | None = None
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    download: dict[str, Any]
+
+    def fetch(self, name: str) -> Path | None:
+        """The local copy of one file. None if there is none, or offline if it is not cached."""
+        path = self.path
+        if Path(path).is_dir():
+            file = Path(path, self.download.get("subfolder") or "", name)
+            return file if file.is_file() else None
+        if Path(path).exists() or path.startswith((".", "/", "~")) or path.count("/") > 1:
+            raise FileNotFoundError(
+                f"{path} is not a folder; pass the one that save_pretrained wrote"
+            )
+        hub = library("huggingface_hub")
+        try:
+            return Path(hub.hf_hub_download(path, name, **self.download))
+        except hub.errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # The hub client has an exception for each way to fail.
+            raise OSError(
+                f"{path} is not a folder, and the Hub did not give it: {error}"
+            ) from error
+
+    def absent(self, name: str) -> FileNotFoundError:
+        offline = "" if Path(self.path).is_dir() else ", or is not cached and out of reach"
+        return FileNotFoundError(
+            f"{self.path} has no {name}{offline}; pass what save_pretrained wrote"
+        )
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (file := self.fetch(name)) is None:
+            return None
+        try:
+            settings = json.loads(file.read_bytes())  # as bytes, any Unicode encoding is recognised
+        except ValueError as error:
+            raise ValueError(f"{file} is cut short or damaged: {error}") from error
+        if not isinstance(settings, dict):
+            raise ValueError(f"{file} is damaged: it holds a {type(settings).__name__}")
+        return settings
+
+    def not_converted(self) -> ValueError:
+        return ValueError(
+            f"{self.path} has no DyT record in its config.json, and no DyT in its weights: it is "
+            "not a converted model. Load it with its own library, then use dyt.calibrate or "
+            "dyt.convert"
+        )
+
+    def tensors(
+        self, stem: str, variant: str | None, *, has_record: bool, prefers_index: bool = False
+    ) -> dict[str, Stored]:
+        """Reads the headers of the safetensors files. The libraries would read a pickle too."""
+        single = ".".join(filter(None, (stem, variant, "safetensors")))
+        index_name = ".".join(filter(None, (stem, "safetensors.index", variant, "json")))
+        names = [single]
+        if (prefers_index or not self.fetch(single)) and (index := self.read_json(index_name)):
+            places = index.get("weight_map", {})
+            names = sorted(set(places.values()))
+            if not names or any(Path(n).name != n or not n.endswith(".safetensors") for n in names):
+                raise ValueError(
+                    f"{index_name} lists {names}, but only safetensors files beside it are read"
+                )
+            if not has_record and not any(key.endswith(".alpha") for key in places):
+                raise self.not_converted()  # before the shards are downloaded
+        found = {}
+        for name in names:
+            if (file := self.fetch(name)) is None:
+                raise self.absent(name) if has_record else self.not_converted()
+            with library("safetensors").safe_open(file, "pt") as weights:
+                for key in weights.keys():  # noqa: SIM118 (it is no dict)
+                    view = weights.get_slice(key)
+                    found[key] = Stored(tuple(view.get_shape()), view.get_dtype() == "F32", file)
+        return found

@@ -1,0 +1,173 @@
+"""The record that describes a converted model. docs/reference/stored-formats.md has its format."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from dyt.layer import DyT
+from dyt.surgery.added_bias import has_added_bias
+from dyt.surgery.carried import layouts_in
+from dyt.surgery.embedding_scale import ATTRIBUTE
+from dyt.surgery.fold_guards import is_folded
+from dyt.surgery.scaled_tables import mend_scales
+
+KEY = "dyt"
+VERSION = 3
+ADVICE = "this model has DyT layers, so load it with dyt.from_pretrained"
+
+Record = dict[str, Any]
+
+# Wrappers that a module's path has, and its keys in a checkpoint have not.
+_WRAPPERS = re.compile(r"\b(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)(\.|$)")
+_LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "names": list,
+    "shape": list,
+    "squash": str,
+    "weight": bool,
+    "bias": bool,
+    "channels_first": bool,
+    "init_alpha": (int, float),
+    "init_weight": (int, float),
+    "init_shift": (int, float, type(None)),
+}
+
+
+def describe(model: nn.Module) -> Record | None:
+    """The record of `model` as it is now, by module paths. None if dyt has changed nothing."""
+    mend_scales(model)
+    layers: dict[nn.Module, dict[str, Any]] = {}
+    scales, biases, folded, carried = {}, [], [], []
+    layouts = layouts_in(model)
+    for path, module in model.named_modules(remove_duplicate=False):
+        name = _WRAPPERS.sub("", path).removesuffix(".")
+        if isinstance(module, DyT):
+            layers.setdefault(module, _describe_layer(module))["names"].append(name)
+        if ATTRIBUTE in module._modules:
+            scales[name] = getattr(module, ATTRIBUTE).init_scale or 0.0
+        if has_added_bias(module):
+            biases.append(name)
+        if is_folded(module):
+            folded.append(name)
+        if module in layouts:
+            names = _modules_named_in(layouts[module], module, name)
+            carried.append({"part": name, "layout": layouts[module], "modules": names})
+    if not (layers or scales or biases):
+        return None
+    return {
+        "version": VERSION,
+        "layers": list(layers.values()),
+        "embedding_scales": scales,
+        "added_biases": biases,
+        "folded": folded,
+        "carried": carried,
+    }
+
+
+def _describe_layer(layer: DyT) -> dict[str, Any]:
+    return {
+        "names": [],
+        "shape": list(layer.normalized_shape),
+        "squash": layer.squash,
+        "weight": layer.weight is not None,
+        "bias": layer.bias is not None,
+        "channels_first": layer.channels_first,
+        "init_alpha": layer.init_alpha,
+        "init_weight": layer.init_weight,
+        "init_shift": layer.init_shift,
+    }
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with each string changed. Of its keys, only dotted names are."""
+    if isinstance(value, dict):
+        return {change(k) if "." in k else k: map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _modules_named_in(layout: Any, part: nn.Module, prefix: str) -> dict[str, str]:
+    """Each module that a layout names, or names a parameter of, with its path in the model."""
+    modules, found = dict(part.named_modules(remove_duplicate=False)), {}
+
+    def note(text: str) -> str:
+        if (name := text if text in modules else text.rpartition(".")[0]) and name in modules:
+            found[name] = f"{prefix}.{name}".removeprefix(".")
+        return text
+
+    map_strings(layout, note)
+    return found
+
+
+def renamed(record: Record, rename: Callable[[str], str | None]) -> Record:
+    """A copy with other names for the modules. One that is renamed to None is left out."""
+
+    def each(names: list[str]) -> list[str]:
+        return [new for new in map(rename, names) if new is not None]
+
+    layers = [layer | {"names": each(layer["names"])} for layer in record["layers"]]
+    scales = record["embedding_scales"].items()
+    biases = record.get("added_biases", [])
+    return {
+        "version": record["version"],
+        "layers": [layer for layer in layers if layer["names"]],
+        "embedding_scales": {new: start for name, start in scales for new in each([name])},
+        "added_biases": each(biases),
+        "folded": each(record.get("folded", biases)),
+        "carried": [
+            stream
+            | {"part": stream["part"] and rename(stream["part"])}
+            | {"modules": {own: rename(name) for own, name in stream["modules"].items()}}
+            for stream in record.get("carried", [])
+        ],
+    }
+
+
+def names_in(record: Record) -> list[str]:
+    names: dict[str, None] = {}
+    renamed(record, names.setdefault)
+    return list(names)
+
+
+def validate(record: Any, source: str) -> None:
+    def require(holds: bool, what: str) -> None:
+        if not holds:
+            raise ValueError(f"the DyT record in {source} is damaged: {what}")
+
+    def are_names(names: Any) -> bool:
+        return isinstance(names, list) and all(isinstance(name, str) for name in names)
+
+    require(isinstance(record, dict), f"expected an object, got {record!r}")
+    version = record.get("version")
+    require(type(version) is int and version >= 1, f"its version is {version!r}")
+    if version > VERSION:
+        raise ValueError(
+            f"{source} has a DyT record of version {version}, newer than the version {VERSION} "
+            "that this release reads; upgrade dyt"
+        )
+    for name, expected in (("layers", list), ("embedding_scales", dict)):
+        require(isinstance(record.get(name), expected), f"{name} is {record.get(name)!r}")
+    for layer in record["layers"]:
+        require(isinstance(layer, dict), f"a layer is {layer!r}")
+        for name, types in _LAYER_FIELDS.items():
+            require(isinstance(layer.get(name), types), f"a layer's {name} is {layer.get(name)!r}")
+        names, shape = layer["names"], layer["shape"]
+        require(bool(names) and are_names(names), f"a layer is named {names}")
+        require(all(type(size) is int and size > 0 for size in shape), f"a shape is {shape}")
+    for name, scale in record["embedding_scales"].items():
+        is_number = isinstance(scale, (int, float)) and math.isfinite(scale)
+        require(is_number, f"the scale of {name} is {scale!r}")
+    for field, since in (("added_biases", 2), ("folded", 3)):
+        names = record.get(field, [] if version < since else None)
+        require(are_names(names), f"{field} is {names!r}")
+    carried = record.get("carried", [] if version < 3 else None)
+    require(isinstance(carried, list), f"carried is {carried!r}")
+    for entry in carried:
+        fields = {"part": str, "layout": dict, "modules": dict}.items()
+        is_whole = isinstance(entry, dict) and all(isinstance(entry.get(k), t) for k, t in fields)
+        require(is_whole and are_names([*entry["modules"].values()]), f"carried has {entry!r}")

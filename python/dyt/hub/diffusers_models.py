@@ -1,0 +1,103 @@
+"""Saves and loads a diffusers model."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+from torch import nn
+
+from dyt.hub.checkpoint import Checkpoint, Stored, library
+from dyt.hub.description import ADVICE, KEY, describe
+from dyt.hub.patching import Wrapper, wraps_library
+from dyt.hub.restoration import Restoration, infer_for, located, require_all_weights
+
+# diffusers stops at a method of quantisation that it does not know, and prints it.
+_GUARD = "quantization_config"
+
+
+@wraps_library("diffusers.configuration_utils", "ConfigMixin.to_json_string")
+def _config_text(write: Wrapper, model: Any) -> Any:
+    record = describe(model) if isinstance(model, nn.Module) else None
+    if record is None and KEY not in getattr(model, "config", ()):
+        return write(model)
+    settings = _without_marks(json.loads(write(model)))
+    if record is not None:
+        guard = {"quant_method": ADVICE, "actual": settings.get(_GUARD)}
+        settings |= {KEY: record, _GUARD: guard}
+    return json.dumps(settings, indent=2, sort_keys=True) + "\n"
+
+
+def _without_marks(settings: dict[str, Any]) -> dict[str, Any]:
+    plain = {name: value for name, value in settings.items() if name not in (KEY, _GUARD)}
+    quantisation = settings.get(_GUARD) or {}
+    if quantisation.get("quant_method") == ADVICE:
+        quantisation = quantisation.get("actual")
+    return plain | ({_GUARD: quantisation} if quantisation else {})
+
+
+def load(
+    checkpoint: Checkpoint, settings: dict[str, Any], model_class: Any, options: dict[str, Any]
+) -> Any:
+    diffusers, record = library("diffusers"), settings.get(KEY)
+    stored = checkpoint.tensors(
+        "diffusion_pytorch_model",
+        options.get("variant"),
+        has_record=bool(record),
+        prefers_index=True,
+    )
+    base = model_class
+    if base is None or base is diffusers.AutoModel:
+        base = getattr(diffusers, name := str(settings.get("_class_name")), None)
+        if not (isinstance(base, type) and issubclass(base, diffusers.ModelMixin)):
+            raise ValueError(
+                f"the checkpoint's class, {name}, is not a model of diffusers "
+                f"{diffusers.__version__}; pass the class as model_class"
+            )
+    wants_report = options.pop("output_loading_info", False)
+    old_name = options.pop("torch_dtype", None)
+    dtype = options.pop("dtype", None) or old_name
+    restorations = []
+
+    def load_config(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        config, *rest = base.load_config(*args, **kwargs)
+        return _without_marks(config), *rest
+
+    def from_config(*args: Any, **kwargs: Any) -> Any:
+        model = base.from_config(*args, **kwargs)
+        found = record and located(record, model, str, is_whole=True)
+        restorations.append(Restoration(model, found or infer_for(checkpoint, model, stored)))
+        for tensor, keys in restorations[0].keys_of_added_tensors().items():
+            if not any(key in stored and stored[key].shape == tensor.shape for key in keys):
+                require_all_weights(checkpoint.path, keys)
+        return model
+
+    # The subclass only lends its loader: the model is of the real class. A legacy class would pass
+    # the call on to another class, so the method is the base's.
+    steps = {"load_config": staticmethod(load_config), "from_config": staticmethod(from_config)}
+    loader = type(base.__name__, (base,), steps)
+    largest = max(stored, key=lambda key: torch.Size(stored[key].shape).numel())
+    model, report = diffusers.ModelMixin.from_pretrained.__func__(
+        loader,
+        checkpoint.path,
+        **options | {"use_safetensors": True, "output_loading_info": True},
+        torch_dtype=dtype or _floating_dtype(largest, stored[largest]),
+    )
+    require_all_weights(checkpoint.path, report["missing_keys"], report["unexpected_keys"])
+    (restoration,) = restorations
+    for tensor, (key, *_) in restoration.keys_of_added_tensors().items():
+        if dtype is None and stored[key].is_float32 and not tensor.is_meta:
+            tensor.data = _read(key, stored[key]).to(tensor.device)  # also in a half model
+    restoration.finish()
+    return (model, report) if wants_report else model
+
+
+def _read(key: str, stored: Stored) -> Any:
+    with library("safetensors").safe_open(stored.file, "pt") as weights:
+        return weights.get_tensor(key)
+
+
+def _floating_dtype(key: str, stored: Stored) -> Any:
+    dtype = _read(key, stored).dtype
+    return dtype if dtype in (torch.float64, torch.float16, torch.bfloat16) else None

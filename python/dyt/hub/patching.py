@@ -1,0 +1,66 @@
+"""Wraps a library's function as soon as that library is imported, without importing it.
+
+transformers, diffusers, timm and PEFT offer no hook for saving, and a module does not know the
+model that it is in. So a record can be complete only if it is made inside their own call.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+Wrapper = Callable[..., Any]
+
+_WRAPPERS: dict[str, dict[str, Wrapper]] = {}
+
+
+def wraps_library(module: str, name: str) -> Callable[[Wrapper], Wrapper]:
+    """A decorator. Calls of `module.name` go to the function, with the original put in front."""
+
+    def register(wrapper: Wrapper) -> Wrapper:
+        _WRAPPERS.setdefault(module, {})[name] = wrapper
+        if module in sys.modules:
+            _wrap(sys.modules[module], name, wrapper)
+        return wrapper
+
+    return register
+
+
+def _wrap(module: ModuleType, name: str, wrapper: Wrapper) -> None:
+    holder, _, name = name.rpartition(".")
+    owner = getattr(module, holder, None) if holder else module
+    if owner is None or (found := vars(owner).get(name)) is None:
+        return  # A version that dyt does not support must still import.
+    original = getattr(found, "__func__", found)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)
+
+
+class _AfterImport:
+    """An import finder, for libraries that are imported after dyt."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in _WRAPPERS else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_wrap(module: ModuleType) -> None:
+                execute(module)
+                for function, wrapper in _WRAPPERS.get(module.__name__, {}).items():
+                    _wrap(module, function, wrapper)
+
+            vars(spec.loader)["exec_module"] = execute_and_wrap
+        return spec
+
+
+sys.meta_path.insert(0, _AfterImport())

@@ -1,0 +1,53 @@
+"""Saves and loads the folder that timm's `save_for_hf` writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
+from dyt.hub.description import KEY, describe
+from dyt.hub.patching import Wrapper, wraps_library
+from dyt.hub.restoration import Restoration, infer_for, located, require_all_weights
+from dyt.hub.transformers_saving import guards
+
+
+@wraps_library("timm.models._hub", "save_config_for_hf")
+def _save_config(
+    save: Wrapper,
+    model: nn.Module,
+    config_path: Any,
+    model_config: Any = None,
+    *args: Any,
+    **more: Any,
+) -> Any:
+    if record := describe(model):  # transformers reads such a folder too, so it needs the guards.
+        model_config = {**(model_config or {}), KEY: record, **guards({})}
+    return save(model, config_path, model_config, *args, **more)
+
+
+def load(checkpoint: Checkpoint, settings: dict[str, Any], options: dict[str, Any]) -> Any:
+    if file := checkpoint.fetch("model.safetensors"):
+        weights = library("safetensors.torch").load_file(file)
+    elif file := checkpoint.fetch("pytorch_model.bin"):  # timm's default
+        weights = torch.load(file, "cpu", weights_only=True)  # which runs no code
+    else:
+        raise checkpoint.absent("model.safetensors")
+    dtype = options.pop("dtype", None)
+    options = {name: value for name, value in options.items() if name not in DOWNLOAD_OPTIONS}
+    model = library("timm").create_model(f"local-dir:{file.parent}", pretrained=False, **options)
+    if KEY in settings:
+        record = located(settings[KEY], model, str, is_whole=True)
+    else:
+        stored = {key: Stored(tuple(tensor.shape)) for key, tensor in weights.items()}
+        record = infer_for(checkpoint, model, stored)
+    restoration = Restoration(model, record)
+    own = model.state_dict()
+    fitting = {k: v for k, v in weights.items() if k not in own or own[k].shape == v.shape}
+    require_all_weights(checkpoint.path, *model.load_state_dict(fitting, strict=False, assign=True))
+    if dtype not in (None, "auto"):
+        model.to(dtype)
+    restoration.finish()
+    return model.eval()
