@@ -9,6 +9,7 @@ from dyt.layer import DyT
 from dyt.ops.backend import backend
 from dyt.post_training.calibration import calibrate
 from dyt.post_training.distillation import distill
+from dyt.post_training.evaluation import evaluate
 from dyt.post_training.probing import probe
 from dyt.training.conversion import convert
 from dyt.training.decay import exempt_from_decay, param_groups
@@ -25,6 +26,7 @@ __all__ = [
     "check",
     "convert",
     "distill",
+    "evaluate",
     "exempt_from_decay",
     "fold",
     "from_pretrained",

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dyt.data.decoding import decode
+from dyt.data.decoding import open_text
 from dyt.data.files import DataError, find_files
 from dyt.data.media_files import read_clip
 
@@ -67,7 +67,8 @@ def _read(path: Path) -> bytes:
 
 def text(path: Path) -> Corpus:
     """Windows of UTF-8 bytes, from every offset. The last tenth is cut up for the test."""
-    data = decode(_read(path), path).strip().encode()
+    with open_text(path, most=_MAX_BYTES) as file:
+        data = file.read().strip().encode()
     if len(data) < 20 * WINDOW:
         raise DataError(f"{path} has {len(data)} bytes of text, and {20 * WINDOW} are needed")
     ids = torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dyt.common.files import write_text
-from dyt.data.decoding import decode
+from dyt.data.decoding import open_text
 from dyt.data.files import DataError
 
 VERSION = 1
@@ -17,7 +17,8 @@ Record = dict[str, Any]
 
 
 def read(path: Path) -> tuple[Record, list[Record]]:
-    lines = decode(path.read_bytes(), path).split("\n")
+    with open_text(path) as text:
+        lines = text.readlines()
     try:
         header, *runs = (dict(json.loads(line)) for line in lines if line.strip())
     except (ValueError, TypeError) as error:

@@ -7,6 +7,8 @@ import typer
 import dyt
 from dyt.cli.bench import bench
 from dyt.cli.convert.command import convert
+from dyt.cli.data import data
+from dyt.cli.evaluate.command import evaluate
 from dyt.cli.export.command import export
 from dyt.cli.info import info
 from dyt.cli.probe import probe
@@ -29,8 +31,10 @@ def _about(
     """Transformers without normalisation: y = weight * tanh(alpha * x) + bias."""
 
 
+app.command()(data)
 app.command()(probe)
 app.command()(convert)
+app.command("eval")(evaluate)
 app.command()(export)
 app.command()(bench)
 app.command()(info)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,9 +17,10 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+import dyt
 from dyt.cli.errors import USE_PYTHON, CommandError, causes, resource_problem, statuses
 from dyt.cli.memory import require_memory
-from dyt.cli.source import load_weights, optional_file
+from dyt.cli.source import Source, fingerprint, load_weights
 from dyt.hub.loading import without_loader_keys
 
 if TYPE_CHECKING:
@@ -74,6 +77,12 @@ class Subject:
                 shutil.copyfile(file, folder / file.name)
 
     @property
+    def embed(self) -> SentenceModules | None:
+        """What makes a sentence's embedding from the model's output, if the model has its own."""
+        modules = self.sentence_modules
+        return modules if modules and modules.after else None
+
+    @property
     def predicts_next_token(self) -> bool:
         causal = type(self.model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         return causal and self.modality == "text" and not self.model.config.is_encoder_decoder
@@ -102,84 +111,130 @@ def choose_device(name: str | None) -> torch.device:
         raise CommandError(f"--device {name} cannot be used: {str(error)[:100]}") from None
 
 
-def load(name: str, device: torch.device, *, copies: float) -> Subject:
+def load(name: str, device: torch.device, *, copies: float, revision: str | None = None) -> Subject:
     """`copies` is how many times the model's size the work will take in memory."""
+    with _explained(name):
+        return _load(Source(name, revision), device, copies)
+
+
+def load_converted(name: str, device: torch.device) -> Any:
+    """The model alone, in float32 and eval mode."""
+    with _explained(name):
+        return dyt.from_pretrained(name, dtype=torch.float32).to(device)
+
+
+def load_preprocessor(name: str) -> tuple[str, Any]:
+    """What the model reads, and its tokenizer or processor. No weights are fetched."""
+    with _explained(name):
+        source = Source(name)
+        config = _config(source)
+        modality = _modality(source, _outline(source, _classes(config)[0], config))
+        return modality, _preprocessor(source, modality)
+
+
+def is_converted(name: str, revision: str | None = None) -> bool:
+    with _explained(name):
+        return "dyt" in _settings(Source(name, revision))
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
     quieten()
     try:
-        return _load(name, device, copies)
+        yield
     except CommandError:
         raise
     except Exception as error:  # The hub's client and transformers fail in many ways.
         raise CommandError(resource_problem(error) or _why_not(name, error)) from error
 
 
-def _load(name: str, device: torch.device, copies: float) -> Subject:
-    config_file = transformers.utils.cached_file(name, "config.json")
-    if config_file is None:
-        raise CommandError(f"{name} has no config.json; pass a folder that save_pretrained wrote")
-    config = _config(name)
-    base_class = transformers.MODEL_MAPPING.get(type(config), None)
-    model_class = getattr(transformers, next(iter(config.architectures or []), ""), base_class)
-
+def _load(source: Source, device: torch.device, copies: float) -> Subject:
+    config = _config(source)
+    model_class, base_class = _classes(config)
     modules = None
     # Without a head, the score depends on the pooling, so offline it may not be guessed either.
-    if listing := optional_file(name, "modules.json", trust_cache=model_class is not base_class):
+    if listing := source.file("modules.json", trust_cache=model_class is not base_class):
         from dyt.cli.sentence_modules import SentenceModules
 
-        modules = SentenceModules(name, listing).to(device, torch.float32).eval()
+        modules = SentenceModules(source, listing).to(device, torch.float32).eval()
         if modules.after and modules.reads_states:  # The library drops a head and a decoder.
             model_class = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), base_class)
-    if model_class is None:
-        raise CommandError(f"the config of {name} names no class of transformers; {USE_PYTHON}")
-
-    with torch.device("meta"):
-        outline = model_class(copy.deepcopy(config))
-    modality = _MODALITIES.get(outline.main_input_name)
-    if modality is None or {"text_config", "vision_config"} <= set(config.sub_configs):
-        raise CommandError(f"{name} needs more than text, pictures or audio alone; {USE_PYTHON}")
-    require_memory(name, int(4 * copies * outline.num_parameters()), device)
+    outline = _outline(source, model_class, config)
+    modality = _modality(source, outline)
+    require_memory(source.name, int(4 * copies * outline.num_parameters()), device)
 
     known = (*_TOKENIZER_FILES, *_PROCESSOR_FILES, *_OTHER_FILES)
-    present = {path for path in known if optional_file(name, path)}
-    preprocessor, processor = _preprocessor(name, modality), None
+    present = {path for path in known if source.file(path)}
+    preprocessor, processor = _preprocessor(source, modality), None
     if present & {*(_PROCESSOR_FILES if modality == "text" else _TOKENIZER_FILES)}:
-        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = source.read(transformers.AutoProcessor)
     tokenizer = getattr(processor, "tokenizer", processor or preprocessor)
     paths = getattr(tokenizer, "vocab_files_names", {}).values()
-    files = [file for path in paths if (file := optional_file(name, path))]
+    files = [file for path in paths if (file := source.file(path))]
     if modules:
         modules.measure_prompt(preprocessor)
-    model, fingerprint = load_weights(name, model_class, config)
-    hub_id, revision = (
-        (None, None) if Path(name).is_dir() else (name, Path(config_file).parent.name)
-    )
+    if is_converted(source.name, source.revision):
+        model = load_converted(source.name, torch.device("cpu"))
+        weights = fingerprint(model)
+    else:
+        model, weights = load_weights(source, model_class, config)
+    commit = _config_file(source).parent.name
+    origin = (None, None) if Path(source.name).is_dir() else (source.name, commit)
     parts = (preprocessor, processor, files, modules)
-    return Subject(model.to(device).eval(), modality, *parts, hub_id, revision, fingerprint)
+    return Subject(model.to(device).eval(), modality, *parts, *origin, weights)
 
 
-def _config(name: str) -> Any:
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    if "dyt" in settings:
-        raise CommandError(f"{name} is converted already; load it with dyt.from_pretrained")
+def _config_file(source: Source) -> Path:
+    file = transformers.utils.cached_file(source.name, "config.json", revision=source.revision)
+    if file is None:
+        raise CommandError(f"{source} has no config.json; pass a folder that save_pretrained wrote")
+    return Path(file)
+
+
+def _settings(source: Source) -> dict[str, Any]:
+    return dict(transformers.PreTrainedConfig.get_config_dict(_config_file(source).parent)[0])
+
+
+def _config(source: Source) -> Any:
+    settings = _settings(source)
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise CommandError(
-            f"{name} needs Python code of its own, which this command never runs; {USE_PYTHON}"
+            f"{source} needs Python code of its own, which this command never runs; {USE_PYTHON}"
         )
     if settings.get("quantization_config"):  # Several quantisers fetch their kernels from the Hub.
-        raise CommandError(f"{name} is quantised; pass the model that it was made from")
-    kind = type(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
-    return kind.from_dict(without_loader_keys(settings))
+        raise CommandError(f"{source} is quantised; pass the model that it was made from")
+    return type(source.read(transformers.AutoConfig)).from_dict(without_loader_keys(settings))
 
 
-def _preprocessor(name: str, modality: str) -> Any:
+def _classes(config: Any) -> tuple[Any, Any]:
+    """The class that was saved, and the one with no head."""
+    base = transformers.MODEL_MAPPING.get(type(config), None)
+    return getattr(transformers, next(iter(config.architectures or []), ""), base), base
+
+
+def _outline(source: Source, model_class: Any, config: Any) -> Any:
+    if model_class is None:
+        raise CommandError(f"the config of {source} names no class of transformers; {USE_PYTHON}")
+    with torch.device("meta"):
+        return model_class(copy.deepcopy(config))
+
+
+def _modality(source: Source, model: Any) -> str:
+    modality = _MODALITIES.get(model.main_input_name)
+    if modality is None or {"text_config", "vision_config"} <= set(model.config.sub_configs):
+        raise CommandError(f"{source} needs more than text, pictures or audio alone; {USE_PYTHON}")
+    return modality
+
+
+def _preprocessor(source: Source, modality: str) -> Any:
     if modality == "image":
-        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return source.read(transformers.AutoImageProcessor)
     if modality == "audio":
-        return transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return source.read(transformers.AutoFeatureExtractor)
+    tokenizer = source.read(transformers.AutoTokenizer)
     # With no files to read, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise CommandError(f"{name} has no tokenizer; save one there with save_pretrained")
+        raise CommandError(f"{source} has no tokenizer; save one there with save_pretrained")
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-"""The arguments that `dyt probe` and `dyt convert` share."""
+"""The arguments that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,11 +12,29 @@ Data = Annotated[
     Path | None,
     typer.Option(
         readable=False,
-        help="Text, JSON Lines or CSV, or a folder of those, of pictures or of audio. "
-        "Without it, a text model gets built-in text.",
+        help="A file or a folder: text, JSON, CSV, Parquet, Arrow, pictures or audio. dyt data "
+        "shows what is read. Without it, a text model gets built-in text.",
     ),
 ]
-Column = Annotated[str | None, typer.Option(help="The column or field that holds the text.")]
+Column = Annotated[
+    str | None,
+    typer.Option(
+        help="The column or field that holds the text, or several, as in a,b. Columns with no "
+        "header are named 1, 2 and so on."
+    ),
+]
+Encoding = Annotated[
+    str | None,
+    typer.Option(help="That of the text files, such as utf-8 or cp1250. By default it is guessed."),
+]
+Original = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODEL",
+        help="The model that the folder was converted from. Needed unless the folder names one on "
+        "the Hub.",
+    ),
+]
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU, if any.")
 ]

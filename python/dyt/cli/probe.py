@@ -28,6 +28,7 @@ def probe(
     ] = None,
     batches: Annotated[int, typer.Option(min=1, help="The most batches to look at.")] = 32,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -41,7 +42,9 @@ def probe(
         )
         from dyt.cli.inputs import describe_data, open_inputs
 
-        subject, dataset, _ = open_inputs(model, data, column, device, copies=_COPIES_IN_MEMORY)
+        subject, dataset, _ = open_inputs(
+            model, data, column, device, copies=_COPIES_IN_MEMORY, encoding=encoding
+        )
         chosen = itertools.islice(dataset.once(), batches)
         result = dyt.probe(subject.model, _with_progress(chosen, batches))
         source = describe_data(data)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch
 from dyt.analysis.outputs import Pooling
 from dyt.cli.errors import USE_PYTHON, CommandError
-from dyt.cli.source import optional_file
+from dyt.cli.source import Source
 from dyt.common.files import write_json
 from dyt.hub.loading import without_loader_keys
 
@@ -28,17 +28,17 @@ _FOLLOWED = ("max_seq_length", "do_lower_case", "transformer_task", "module_outp
 class SentenceModules(nn.Module):
     """All modules after the transformer, which `dyt.cli.models` loads and checks by itself."""
 
-    def __init__(self, name: str, listing: Path) -> None:
+    def __init__(self, source: Source, listing: Path) -> None:
         super().__init__()
-        self._name, self._folder = name, str(listing.parent)
+        self._source, self._folder = source, str(listing.parent)
         self._entries = json.loads(listing.read_bytes())
         first, *rest = self._entries
         if first["path"] or not issubclass(self._class_of(first), Transformer):
             raise self._refusal("does not begin with a Transformer in its top folder")
         self.after = nn.ModuleList(map(self._load, rest))
 
-        optional_file(name, Transformer.config_file_name)
-        file = optional_file(name, _MODEL_SETTINGS)
+        self._source.file(Transformer.config_file_name)
+        file = self._source.file(_MODEL_SETTINGS)
         self._model_settings = json.loads(file.read_bytes()) if file else {}
         settings = Transformer.load_config(self._folder)
         self._settings = {k: v for k, v in settings.items() if k not in _LOADER_OPTIONS}
@@ -52,7 +52,7 @@ class SentenceModules(nn.Module):
 
     def _refusal(self, problem: str) -> CommandError:
         return CommandError(
-            f"the sentence-transformers model {self._name} {problem}, so this command cannot "
+            f"the sentence-transformers model {self._source} {problem}, so this command cannot "
             f"score it; {USE_PYTHON}"
         )
 
@@ -67,9 +67,9 @@ class SentenceModules(nn.Module):
         if issubclass(kind, InputModule):
             raise self._refusal(f"has a {kind.__name__} after its transformer")
         # The library also takes a failed download for an absent file, so it reads only the cache.
-        optional_file(self._name, f"{path}/{kind.config_file_name}")
-        if not optional_file(self._name, f"{path}/model.safetensors"):
-            optional_file(self._name, f"{path}/pytorch_model.bin")
+        self._source.file(f"{path}/{kind.config_file_name}")
+        if not self._source.file(f"{path}/model.safetensors"):
+            self._source.file(f"{path}/pytorch_model.bin")
         activation = kind.load_config(self._folder, path).get("activation_function", "torch.")
         if not activation.startswith("torch."):  # The library would put a Tanh in its place.
             raise self._refusal(f"needs Python code of its own ({activation})")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,29 +29,45 @@ _MAY_BE_LEFT_OVER = re.compile(
 _KEYS_SHOWN = 5
 
 
-def optional_file(name: str, path: str, *, trust_cache: bool = True) -> Path | None:
-    """The local copy of a model's file, or None if it has none. A failed download raises.
+@dataclass(frozen=True)
+class Source:
+    """A folder, or a name on the Hub with its commit; None stands for the newest."""
 
-    transformers takes a failed download for an absent file, and carries on with its defaults.
-    With `trust_cache`, a file that is not in the cache counts as absent in offline mode.
-    """
-    try:
-        return Path(cached_file(name, path))
-    except OSError as error:
-        if (
-            error.__cause__ is None
-            or 404 in statuses(error)
-            or (trust_cache and huggingface_hub.is_offline_mode())
-            or huggingface_hub.try_to_load_from_cache(name, path)  # An earlier 404 is on record.
-        ):
-            return None
-        raise
+    name: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def file(self, path: str, *, trust_cache: bool = True) -> Path | None:
+        """The local copy of a file, or None if there is no such file. A failed download raises.
+
+        transformers takes a failed download for an absent file, and carries on with its defaults.
+        With `trust_cache`, a file that is not in the cache counts as absent in offline mode.
+        """
+        try:
+            return Path(cached_file(self.name, path, revision=self.revision))
+        except OSError as error:
+            if (
+                error.__cause__ is None
+                or 404 in statuses(error)
+                or (trust_cache and huggingface_hub.is_offline_mode())
+                # An earlier 404 is on record.
+                or huggingface_hub.try_to_load_from_cache(self.name, path, revision=self.revision)
+            ):
+                return None
+            raise
+
+    def read(self, reader: Any) -> Any:
+        """What a class such as AutoTokenizer loads from here."""
+        return reader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
 
 
-def load_weights(name: str, model_class: Any, config: Any) -> tuple[Any, str]:
+def load_weights(source: Source, model_class: Any, config: Any) -> tuple[Any, str]:
     """The model in float32, and a fingerprint of the weights that were read."""
     model, report = model_class.from_pretrained(
-        name,
+        source.name,
+        revision=source.revision,
         config=config,
         dtype=torch.float32,
         weights_only=True,
@@ -66,13 +83,13 @@ def load_weights(name: str, model_class: Any, config: Any) -> tuple[Any, str]:
     }
     if found := [f"{fault}: {_some(keys)}" for fault, keys in faults.items() if keys]:
         raise CommandError(
-            f"the weights of {name} do not fit its config's {model_class.__name__} "
+            f"the weights of {source} do not fit its config's {model_class.__name__} "
             f"({'; '.join(found)}); save the model again with save_pretrained, after unwrapping "
             "it if it is compiled, distributed or has adapters"
         )
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise CommandError(f"{name} has weights that are NaN or infinite")
-    return model, _fingerprint(model, missing)
+        raise CommandError(f"{source} has weights that are NaN or infinite")
+    return model, fingerprint(model, missing)
 
 
 def _some(keys: list[str]) -> str:
@@ -80,7 +97,7 @@ def _some(keys: list[str]) -> str:
     return ", ".join(sorted(keys)[:_KEYS_SHOWN]) + more
 
 
-def _fingerprint(model: nn.Module, random: Collection[str]) -> str:
+def fingerprint(model: nn.Module, random: Collection[str] = ()) -> str:
     """Of the values alone, since transformers renames modules between its releases."""
     values = (p.detach().contiguous() for key, p in model.named_parameters() if key not in random)
     digests = sorted(hashlib.sha256(value.numpy().data).digest() for value in values)

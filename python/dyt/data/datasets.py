@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from dyt.data import media_files
 from dyt.data.builtin_text import BuiltinText
-from dyt.data.files import DataError
+from dyt.data.files import DataError, digest
 from dyt.data.sampling import LENGTH, opening_ids
 
 Item = TypeVar("Item")
@@ -49,16 +50,21 @@ class Dataset(ABC):
         """Batches of examples that `stream` never gives."""
 
     @abstractmethod
+    def everything(self) -> Iterator[Labelled]:
+        """Each example once, in a fixed random order."""
+
     def once(self) -> Iterator[Inputs]:
-        """Each example once, for looking at."""
+        return (batch.inputs for batch in self.everything())
 
 
-def split(items: Sequence[Item], most: int, what: str) -> tuple[list[Item], list[Item]]:
-    """The distinct items in a fixed random order: those to fit on, and a tenth to hold out."""
-    distinct = list(dict.fromkeys(items))
+def split(items: Iterable[str], most: int, what: str) -> tuple[list[str], list[str]]:
+    """The distinct items to fit on, and a tenth to hold out.
+
+    They are ordered by their hashes, so that few change sides when others come or go.
+    """
+    distinct = sorted(set(items), key=lambda item: digest(item.encode()))
     if len(distinct) < 2:
         raise DataError(f"the data has only one {what}, so none can be held out; pass more")
-    random.Random(0).shuffle(distinct)
     count = min(max(len(distinct) // 10, 1), most)
     return distinct[count:], distinct[:count]
 
@@ -79,8 +85,10 @@ def groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def _cut(texts: list[str], size: int) -> list[str]:
-    """Long texts in pieces, at spaces where there are any."""
-    piece = re.compile(rf"\S.{{0,{size}}}(?=\s|$)|\S{{1,{size}}}", re.DOTALL)
+    """Long texts in pieces, at spaces where there are any. A line keeps its indentation."""
+    piece = re.compile(
+        rf"(?:(?<![^\n])[ \t]+)?(?:\S.{{0,{size}}}(?=\s|$)|\S{{1,{size}}})", re.DOTALL
+    )
     return [part for text in texts for part in piece.findall(text)]
 
 
@@ -116,9 +124,9 @@ class Texts(Dataset):
     def held_out(self) -> list[Labelled]:
         return self.labelled(self._split()[1] if self._texts else self._builtin.held_out)
 
-    def once(self) -> Iterator[Inputs]:
+    def everything(self) -> Iterator[Labelled]:
         texts = self._pieces(self._texts) or self._builtin.sentences + self._builtin.paragraphs
-        return (batch.inputs for batch in self._batches(shuffled(texts)))
+        return self._batches(shuffled(texts))
 
     def labelled(self, texts: list[str]) -> list[Labelled]:
         return list(self._batches(texts))
@@ -128,9 +136,7 @@ class Texts(Dataset):
         rng = random.Random(0)
         for pool in groups(texts, _POOL):
             prepared = list(map(self._prepare, pool))
-            encoded = self._tokenizer(prepared, truncation=True, max_length=self._limit)[
-                "input_ids"
-            ]
+            encoded = self._tokenizer(prepared, truncation=True, max_length=self._limit).input_ids
             batches: list[list[int]] = [[]]
             for i in sorted(range(len(pool)), key=lambda i: len(encoded[i])):
                 if batches[-1] and len(encoded[i]) * (len(batches[-1]) + 1) > self._tokens:
@@ -182,21 +188,24 @@ class RunningText(Dataset):
             return self.labelled(self._builtin.held_out)
         return self.labelled(split(self._passages, 32, "passage")[1])
 
-    def once(self) -> Iterator[Inputs]:
+    def everything(self) -> Iterator[Labelled]:
         texts = self._passages or self._builtin.sentences + self._builtin.paragraphs
-        return self._windows(self._encode(shuffled(texts)), [LENGTH])
+        return map(self._decoded, self._windows(self._encode(shuffled(texts)), [LENGTH]))
 
     def labelled(
         self, texts: list[str], length: int = LENGTH, tokens: int = HELD_OUT_TOKENS
     ) -> list[Labelled]:
         batches, count = [], 0
         for inputs in self._windows(self._encode(texts), [length]):
-            batches.append(Labelled(inputs, self._tokenizer.batch_decode(inputs["input_ids"])))
+            batches.append(self._decoded(inputs))
             if (count := count + inputs["input_ids"].numel()) >= tokens:
                 break
         if not batches:
             raise DataError("the data is too short to hold any of it out; pass more")
         return batches
+
+    def _decoded(self, inputs: Inputs) -> Labelled:
+        return Labelled(inputs, self._tokenizer.batch_decode(inputs["input_ids"]))
 
     def _encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
         for text in texts:
@@ -232,38 +241,36 @@ class Media(Dataset):
     """Pictures in batches, or clips of audio one at a time, so that nothing is padded."""
 
     def __init__(self, processor: Any, files: list[Path], modality: str, pictures: int) -> None:
-        from dyt.data import media_files
-
         self._processor, self._audio = processor, modality == "audio"
         self._size = 1 if self._audio else pictures
-        self._counts: dict[Path, int] = {}
-        for path in files:
-            if not self._audio:
-                media_files.check_image(path)
-            self._counts[path] = media_files.count_clips(path) if self._audio else 1
+        self.files = {media_files.identify(path): path for path in files}
+        count = media_files.count_clips if self._audio else media_files.count_pictures
+        self._counts = {path: count(path) for path in files}
 
     def stream(self, seed: int) -> Iterator[Inputs]:
         return map(self._load, groups(epochs(self._split()[0], seed), self._size))
 
     def held_out(self) -> list[Labelled]:
-        batches = groups(shuffled(self._split()[1])[:_HELD_OUT_FILES], self._size)
-        return [Labelled(self._load(b), [path.name for path, _ in b]) for b in batches]
+        return list(self._named(shuffled(self._split()[1])[:_HELD_OUT_FILES]))
 
-    def once(self) -> Iterator[Inputs]:
-        return map(self._load, groups(shuffled(self._items(self._counts)), self._size))
+    def everything(self) -> Iterator[Labelled]:
+        return self._named(shuffled(self._items(self._counts)))
+
+    def _named(self, items: list[tuple[Path, int]]) -> Iterator[Labelled]:
+        return (Labelled(self._load(b), [p.name for p, _ in b]) for b in groups(items, self._size))
 
     def _split(self) -> list[list[tuple[Path, int]]]:
         """By file, since the clips of one recording share a voice and a room."""
-        return [self._items(part) for part in split(list(self._counts), _HELD_OUT_FILES, "file")]
+        parts = split(self.files, _HELD_OUT_FILES, "file")
+        return [self._items(map(self.files.__getitem__, part)) for part in parts]
 
     def _items(self, files: Iterable[Path]) -> list[tuple[Path, int]]:
         return [(path, index) for path in files for index in range(self._counts[path])]
 
     def _load(self, items: list[tuple[Path, int]]) -> Inputs:
-        from dyt.data.media_files import read_clip, read_image
-
         if self._audio:
             rate = self._processor.sampling_rate
-            clips = [read_clip(path, index, rate) for path, index in items]
+            clips = [media_files.read_clip(path, index, rate) for path, index in items]
             return dict(self._processor(clips, sampling_rate=rate, return_tensors="pt"))
-        return dict(self._processor([read_image(path) for path, _ in items], return_tensors="pt"))
+        pictures = [media_files.read_image(path) for path, _ in items]
+        return dict(self._processor(pictures, return_tensors="pt"))

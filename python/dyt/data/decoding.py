@@ -1,65 +1,36 @@
-"""Turns a file's bytes into text, however it was saved."""
+"""Opens a file as text, whatever its compression and encoding."""
 
 from __future__ import annotations
 
-import codecs
-import re
-import unicodedata
+import io
+import lzma
+import tempfile
 from pathlib import Path
 
-import charset_normalizer
+import chardet
+import pyarrow
 
 from dyt.data.files import DataError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_SAMPLE_BYTES = 65536
+MAX_BYTES = 256 * 2**20
+TOO_LARGE = f"takes the data past {MAX_BYTES >> 20} MiB, unpacked; pass a part of it"
+_BLOCK = 2**20
+_IN_USE = chardet.EncodingEra.MODERN_WEB
 
 
-def decode(data: bytes, path: Path) -> str:
-    """The text in composed form, with "\\n" for every line end, and no byte-order mark."""
-    encoding = _encoding(data, path)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"{path} is not valid {encoding} at byte {error.start}; save it again as UTF-8"
-        ) from None
-    text = text.rstrip("\x00\x1a")  # padding, and the end-of-file mark of DOS
-    sample = text[:_SAMPLE_BYTES]
-    if len(_CONTROL.findall(sample)) > max(len(sample) / 50, 2):
-        raise DataError(f"{path} is not text; pass plain text, JSON Lines or CSV")
-    text = re.sub(r"\r{1,2}\n|\r", "\n", re.sub("[\x00\ufeff]", "", text)).replace("\xa0", " ")
-    return unicodedata.normalize("NFC", text)
-
-
-def _encoding(data: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    sample = data[:_SAMPLE_BYTES]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(len(sample) / 50, 8 * min(even, odd), 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError as error:
-        before, sample = data[: error.start], data[max(error.start - 1024, 0) :][:_SAMPLE_BYTES]
-    else:
-        return "utf-8"
-    if not before.isascii():
-        return "utf-8"  # It began as UTF-8, so it is damaged, and decoding will say where.
-    # Detectors mistake a few accents among ASCII letters for other code pages.
-    if not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", sample):
-        return "cp1252"
-    guess = charset_normalizer.from_bytes(sample).best()
-    if guess is None:
-        raise DataError(f"{path} is not text in any known encoding; save it as UTF-8")
-    return guess.encoding
+def open_text(path: Path, encoding: str | None = None, most: int = MAX_BYTES) -> io.TextIOWrapper:
+    """An unpacked copy of `most` bytes at most, which can be read twice though `path` is a pipe."""
+    copy, kind = tempfile.TemporaryFile(), path.suffix.lower()  # noqa: SIM115
+    codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(kind)
+    with lzma.open(path) if kind == ".xz" else path.open("rb") as file:
+        stream = pyarrow.input_stream(file, codec) if codec else file
+        while block := stream.read(_BLOCK):
+            if max(copy.tell() + len(block), path.stat().st_size) > most:
+                raise DataError(f"{path} {TOO_LARGE}")
+            copy.write(block)
+    copy.seek(0)
+    encoding = encoding or chardet.detect(copy.read(_BLOCK), encoding_era=_IN_USE)["encoding"]
+    if encoding is None:
+        raise DataError(f"{path} is not text in a known encoding; name one with --encoding")
+    copy.seek(0)
+    return io.TextIOWrapper(copy, "utf-8" if encoding == "ascii" else encoding, errors="replace")

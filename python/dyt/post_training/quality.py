@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, run, sent_to
 from dyt.analysis.outputs import Output, divergence, read_output
 from dyt.common.modes import evaluating
+
+Embed = Callable[[Any, Batch], Tensor]
 
 HIGHER_IS_BETTER = ("cosine", "agreement")
 # For each kind of output, the measure that decides, and where "close" and "fair" end.
@@ -27,7 +29,7 @@ def compare(
     original: nn.Module,
     examples: Iterable[tuple[Batch, Sequence[str]]],
     *,
-    embed: Callable[[Any, Batch], Tensor] | None = None,
+    embed: Embed | None = None,
     next_token: bool = False,
 ) -> dict[str, Any]:
     """Each measure's mean and worst case, as JSON. A value that is not finite becomes None.
@@ -40,15 +42,14 @@ def compare(
     choices: list[Tensor] = []
     with evaluating(model, original), torch.no_grad():
         for batch, names in examples:
-            if embed is None:
-                ours, theirs = (read_output(run(m, batch), m, batch) for m in (model, original))
-                measures = _measures(ours, theirs, batch["input_ids"] if next_token else None)
-                if theirs.kind == "logits":
-                    tops = [output.values.argmax(dim=-1)[theirs.real] for output in (ours, theirs)]
-                    choices.append(torch.stack(tops).cpu())
-            else:
-                first, second = (embed(run(m, batch), sent_to(m, batch)) for m in (model, original))
-                measures = {"cosine": torch.cosine_similarity(first, second)}
+            ours, theirs = (output_of(m, batch, embed) for m in (model, original))
+            measures = closeness(ours, theirs)
+            if theirs.kind == "logits":
+                tops = [output.values.argmax(dim=-1)[theirs.real] for output in (ours, theirs)]
+                choices.append(torch.stack(tops).cpu())
+                if next_token:
+                    loss, before = (_loss(o.values, batch["input_ids"]) for o in (ours, theirs))
+                    measures |= {"loss": loss, "original_loss": before, "loss_gap": loss - before}
             for name, values in measures.items():
                 scores[name] += values.tolist()
             labels += names
@@ -66,7 +67,18 @@ def compare(
     }
 
 
-def _measures(ours: Output, theirs: Output, ids: Tensor | None) -> dict[str, Tensor]:
+def output_of(model: nn.Module, batch: Batch, embed: Embed | None = None) -> Output:
+    """Runs the model. A sentence's embedding counts as the hidden state of one token."""
+    output = run(model, batch)
+    if embed is not None:
+        output = {"sentence_embedding": embed(output, sent_to(model, batch))}
+    if isinstance(output, Mapping) and "sentence_embedding" in output:
+        values = output["sentence_embedding"].float()[:, None]
+        return Output("states", values, torch.ones_like(values[..., 0], dtype=torch.bool))
+    return read_output(output, model, batch)
+
+
+def closeness(ours: Output, theirs: Output) -> dict[str, Tensor]:
     """One value an example; the measure that decides comes first."""
     mean = theirs.mean_over_tokens
     if theirs.kind == "states":
@@ -74,14 +86,10 @@ def _measures(ours: Output, theirs: Output, ids: Tensor | None) -> dict[str, Ten
     if theirs.kind == "values":
         error = mean((ours.values - theirs.values).square().sum(dim=-1))
         return {"relative_error": (error / mean(theirs.values.square().sum(dim=-1)).mean()).sqrt()}
-    measures = {
+    return {
         "divergence": mean(divergence(ours.values, theirs.values)),
         "agreement": mean((ours.values.argmax(dim=-1) == theirs.values.argmax(dim=-1)).float()),
     }
-    if ids is not None:
-        loss, original_loss = _loss(ours.values, ids), _loss(theirs.values, ids)
-        measures |= {"loss": loss, "original_loss": original_loss, "loss_gap": loss - original_loss}
-    return measures
 
 
 def _kappa(choices: Tensor) -> float:

@@ -78,7 +78,6 @@ def test_the_report_gives_quality_first_and_says_what_was_kept(tmp_path, bert, t
     result, _ = converted(bert, tmp_path / "out", "--data", text, "--keep", "embedding")
     assert "Left embeddings.LayerNorm: you asked to keep it" in result.stdout
     assert result.stdout.index("cosine to the original") < result.stdout.index("whole model")
-    assert "converted already" in error_line(command("probe", tmp_path / "out"))
 
 
 @torch.no_grad()

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import itertools
 import json
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from trained_models import build, sentences, tokenizer
 
-from dyt.data import text_files
+from dyt.data import decoding, text_files
 from dyt.data.builtin_text import BuiltinText
 from dyt.data.datasets import Media, RunningText, Texts
 from dyt.data.files import DataError, find_files
@@ -21,6 +22,7 @@ from dyt.data.sampling import sample_text
 
 TEXTS = ["A café, on the quay.", 'She said "no"; he left.', "Nothing else happened | at all."]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n"
 
 
 def read(folder, name, content, column=None):
@@ -45,7 +47,6 @@ FORMS = [
     ("headless.csv", table(enumerate(TEXTS))),
     ("titled.csv", table([["Export of today"], [], ["n", "remark"], *enumerate(TEXTS)])),
     ("noted.csv", "```csv\n# From: us\n" + table([["n", "remark"], *enumerate(TEXTS)]) + "```\n"),
-    ("padded.txt", "\n".join(TEXTS).replace("quay.", "quay.\0")),
     ("excel.csv", "sep=;\n" + table([["id", "text"], *enumerate(TEXTS), ["", ""]], ";")),
     *(("a.csv", table([["id", "text"], *enumerate(TEXTS)], s)) for s in ",;\t|"),
 ]
@@ -55,6 +56,10 @@ FORMS = [
 def test_every_form_encoding_and_line_end_gives_the_same_texts(tmp_path, name, content):
     for encoding, end in itertools.product(ENCODINGS, ["\n", "\r\n", "\r", "\n\n"]):
         assert read(tmp_path, name, content.replace("\n", end).encode(encoding)) == TEXTS
+
+
+def test_padding_with_zeros_is_dropped(tmp_path):
+    assert read(tmp_path, "a.txt", "\n".join(TEXTS).replace("quay.", "quay.\0")) == TEXTS
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1251"])
@@ -89,7 +94,9 @@ def test_two_columns_of_prose_need_a_choice(tmp_path):
         ("a.txt", b"\xef\xbb\xbf \r\n", "no text"),
         ("a.csv", "id,text\n", "no text"),
         ("a.txt", bytes(range(256)) * 4, "not text"),
-        ("a.txt", "é".encode() + b" then \xff", "not valid utf-8 at byte 8"),
+        ("a.txt.gz", gzip.compress(b"a b c\n" * 99)[:-12], "cannot read"),
+        ("a.parquet", b"PAR1 and no more", "cannot read"),
+        *((name, LFS, "Git LFS") for name in ("a.csv", "a.parquet", "a.jsonl.gz")),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.csv", 'id,text\n1,"open\n2,next\n', "line 2: a quote"),
@@ -104,7 +111,7 @@ def test_unusable_text_is_refused_with_its_cause(tmp_path, name, content, messag
 
 def test_text_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big.txt").open("wb") as file:
-        file.truncate(text_files.MAX_BYTES + 1)
+        file.truncate(decoding.MAX_BYTES + 1)
     with pytest.raises(DataError, match="256 MiB"):
         text_files.read_texts([tmp_path / "big.txt"])
 

@@ -1,0 +1,74 @@
+"""dyt data"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dyt.cli import options
+from dyt.cli.errors import one_line_errors
+from dyt.common.tables import printable
+
+VERSION = 1  # of what --json prints
+_FIRST, _FILES_SHOWN, _CHARACTERS_SHOWN = 5, 10, 200
+
+
+def data(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", readable=False, help="A file, or a folder of data.")
+    ],
+    column: options.Column = None,
+    encoding: options.Encoding = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="Read as this model would: its kind of file, and its chat template. No weights "
+            "are fetched. By default, the most common kind of file is read."
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what --data would read from a file or a folder, and what it would skip.
+
+    The JSON has the files that are read, those skipped with the reason for each, the column, the
+    encoding, the number of examples, and the first of them.
+    """
+    with one_line_errors():
+        from dyt.cli.reading import read, usual_modality
+        from dyt.data import media_files
+
+        if model is None:
+            modality, preprocessor = usual_modality(path), None
+        else:
+            from dyt.cli.models import load_preprocessor
+
+            modality, preprocessor = load_preprocessor(model)
+        found = read(path, modality, preprocessor, split="train", column=column, encoding=encoding)
+        for file in found.media:  # Find a damaged file now, and not an hour into a run.
+            media_files.identify(file)
+            (media_files.count_clips if modality == "audio" else media_files.read_image)(file)
+        texts = found.corpus.texts if found.corpus else [file.name for file in found.media]
+        record = {
+            "version": VERSION,
+            "files": list(map(str, found.files)),
+            "skipped": {str(file): reason for file, reason in found.skipped.items()},
+            "column": found.column,
+            "encoding": found.encoding,
+            "examples": found.count,
+            "first": texts[:_FIRST],
+        }
+        lines = [
+            *found.summary(),
+            *_listed("Read", list(map(str, found.files))),
+            *_listed("Skipped", [f"{file} ({why})" for file, why in found.skipped.items()]),
+            *_listed("First", [text[:_CHARACTERS_SHOWN] for text in texts[:_FIRST]]),
+        ]
+        print(json.dumps(record, indent=1) if as_json else "\n".join(map(printable, lines)))
+
+
+def _listed(title: str, items: list[str]) -> list[str]:
+    more = [f"and {len(items) - _FILES_SHOWN:,} more"] if len(items) > _FILES_SHOWN else []
+    return (
+        ["", f"{title}:", *(f"  {item}" for item in items[:_FILES_SHOWN] + more)] if items else []
+    )

@@ -1,0 +1,50 @@
+"""Finds the model that a converted folder was made from, and checks that it is the same one."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dyt.cli.errors import CommandError
+from dyt.cli.models import Subject, is_converted
+from dyt.cli.source import Source
+
+RECORD = "conversion.json"
+VERSION = 2
+
+
+def read_record(folder: str) -> dict[str, Any]:
+    """Its conversion.json, of any version. A model that was converted in Python has none."""
+    if not is_converted(folder):
+        raise CommandError(f"{folder} is not a converted model; make one with dyt convert")
+    file = Source(folder).file(RECORD)
+    try:
+        record = dict(json.loads(file.read_bytes())) if file else {}
+        is_newer = record.get("version", 1) > VERSION
+    except (ValueError, TypeError):
+        raise CommandError(f"{file} is damaged; delete it, and pass --original") from None
+    if is_newer:
+        raise CommandError(f"{file} is from a newer release of dyt; upgrade it")
+    return record
+
+
+def find_original(folder: str, record: dict[str, Any], given: str | None) -> Source:
+    """Version 1 has no revision, and its "model" may be a path on another machine."""
+    if given is None and not record.get("revision"):
+        raise CommandError(
+            f"{folder} names no original on the Hub; pass the model that it was converted from "
+            "with --original"
+        )
+    name = given or record["model"]
+    source = Source(name, record.get("revision") if name == record.get("model") else None)
+    if is_converted(source.name, source.revision):
+        raise CommandError(f"{name} is converted itself; --original is the model with its norms")
+    return source
+
+
+def check_original(folder: str, record: dict[str, Any], original: Subject) -> None:
+    if record.get("weights", original.fingerprint) != original.fingerprint:
+        raise CommandError(
+            f"{folder} was converted from other weights than those of this original; pass the "
+            "right model with --original"
+        )

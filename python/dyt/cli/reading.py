@@ -1,0 +1,134 @@
+"""Reads what --data names, and describes what was found."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import io
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image, UnidentifiedImageError
+
+from dyt.cli.errors import CommandError
+from dyt.data.files import ARROW, digest, modality_of, survey, walk
+from dyt.data.media_files import identify, unpacked
+from dyt.data.records import Reader
+from dyt.data.text_files import Corpus, Messages
+
+_UNDECODED = "\ufffd"
+
+
+@dataclass
+class Found:
+    """Either a corpus of text, or pictures or recordings, each with its row of a table."""
+
+    files: list[Path]
+    skipped: dict[Path, str]
+    corpus: Corpus | None = None
+    media: dict[Path, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return self.corpus.count if self.corpus else len(self.media)
+
+    @property
+    def column(self) -> str | None:
+        names = self.corpus.columns.values() if self.corpus else ()
+        return "; ".join(filter(None, dict.fromkeys(names))) or None
+
+    @property
+    def encoding(self) -> str | None:
+        names = self.corpus.reader.encodings.values() if self.corpus else ()
+        return ", ".join(dict.fromkeys(names)) or None
+
+    def digests(self) -> list[str]:
+        """Of the examples as they were read, so a file's name, date and format do not count."""
+        if self.corpus:
+            return [digest(json.dumps(self.corpus.texts).encode())]
+        return sorted(map(identify, self.media))
+
+    def summary(self) -> list[str]:
+        facts = [f"Data: {_count(self.count, 'example')} in {_count(len(self.files), 'file')}"]
+        facts += [f"column {self.column}"] if self.column else []
+        if self.corpus and self.encoding:
+            guess = "" if self.corpus.encoding else " (a guess; --encoding overrides it)"
+            facts.append(f"read as {self.encoding}{guess}")
+        lines = [", ".join(facts) + "."]
+        for reason, count in Counter(self.skipped.values()).items():
+            lines.append(f"Skipped {_count(count, 'file')}: {reason}.")
+        if self.corpus:
+            if empty := self.corpus.empty:
+                lines.append(f"Skipped {_count(empty, 'record')} with no text in that column.")
+            if (kept := len(self.corpus.examples)) < self.count:
+                lines.append(f"{kept:,} examples are used, spread evenly over the data.")
+            if damaged := sum(_UNDECODED in text for text in self.corpus.texts):
+                lines.append(f"Bytes that could not be decoded are in {_count(damaged, 'text')}.")
+        return lines
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def fingerprint(digests: list[str]) -> str | None:
+    return digest("".join(digests).encode()) if digests else None
+
+
+def usual_modality(path: Path) -> str:
+    """That of most files. A table counts for what its first row holds."""
+    files = list(walk(path))
+    kinds = Counter(filter(None, map(modality_of, files))) or Counter(["text"])
+    if set(kinds) == {"text"} and (tables := [f for f in files if f.suffix.lower() in ARROW]):
+        row = next(Reader().records(tables[0]), {})
+        for cell in row.values():
+            if isinstance(cell, dict) and cell.get("bytes"):
+                return "image" if _is_picture(cell["bytes"]) else "audio"
+    return max(kinds, key=lambda kind: (kinds[kind], kind != "text"))
+
+
+def _is_picture(content: bytes) -> bool:
+    try:
+        return bool(Image.open(io.BytesIO(content)))
+    except UnidentifiedImageError:
+        return False
+
+
+def read(
+    path: Path,
+    modality: str,
+    preprocessor: Any = None,
+    *,
+    split: str,
+    column: str | None = None,
+    encoding: str | None = None,
+    label: str | None = None,
+) -> Found:
+    try:
+        codecs.getincrementaldecoder(encoding or "utf-8")
+    except LookupError:
+        raise CommandError(f"--encoding {encoding} is unknown; try utf-8 or cp1252") from None
+    reasons = survey(path, modality, split)
+    files = [file for file, reason in reasons.items() if not reason]
+    skipped = {file: reason for file, reason in reasons.items() if reason}
+    if modality != "text":
+        if column is not None:
+            raise CommandError(f"--column names the text in a table, but the data is {modality}")
+        return Found(files, skipped, media=unpacked(files))
+    chats = getattr(preprocessor, "chat_template", None)
+    template = functools.partial(_as_chat, preprocessor) if chats else None
+    return Found(files, skipped, Corpus(files, column, encoding, label, template))
+
+
+def _as_chat(tokenizer: Any, messages: Messages) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except jinja2.TemplateError as error:
+        roles = ", ".join(message["role"] for message in messages[:6])
+        raise CommandError(
+            f"the model's chat template refuses a conversation with the turns {roles}: {error}"
+        ) from None

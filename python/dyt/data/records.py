@@ -1,0 +1,135 @@
+"""Reads the records of a file, one at a time: JSON, CSV, Parquet, Arrow, or lines of text."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import lzma
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow.ipc
+import pyarrow.parquet
+
+from dyt.data.decoding import MAX_BYTES, TOO_LARGE, open_text
+from dyt.data.files import ARROW, CODE, JSON, DataError, check_downloaded, suffix_of
+from dyt.data.tables import table_records
+
+TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "prompt", "question")
+MAX_RECORD = 2**24  # characters
+# Above the data: blank lines, comments, a Markdown fence, and Excel's "sep=;".
+_PREAMBLE = re.compile(r'\s*((# |//|```|"?sep=).*)?\s*')
+_GAP = re.compile(r"[\s,\]\0\x1a\ufeff`]*")
+
+
+class Reader:
+    """Reads files up to a limit on their total size. It notes the encoding of each."""
+
+    def __init__(self, encoding: str | None = None, columns: Iterable[str] = ()) -> None:
+        self._encoding, self._left, self._tabular = encoding, MAX_BYTES, any(columns)
+        self._names = {*TEXT_NAMES, *columns} - {""}
+        self.encodings: dict[Path, str] = {}
+
+    def records(self, path: Path) -> Iterator[Any]:
+        try:
+            if path.is_file():
+                with path.open("rb") as file:
+                    check_downloaded(path, file.read(64))
+            yield from (self._arrow if suffix_of(path) in ARROW else self._text)(path)
+        except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
+            raise DataError(f"cannot read {path}: {error}") from None
+
+    def _text(self, path: Path) -> Iterator[Any]:
+        with open_text(path, self._encoding, self._left) as text:
+            self._left -= text.seek(0, 2)
+            self.encodings[path], suffix = text.encoding.lower(), suffix_of(path)
+            lines = functools.partial(_lines, text, path)
+            if suffix in CODE:
+                yield "".join(lines())
+            elif suffix in (".csv", ".tsv"):
+                yield from table_records(lambda: _unwrapped(lines()), path, self._names)
+            elif suffix in JSON or re.match(r'\s*\{"', next(filter(str.strip, lines()), "")):
+                yield from _unwrap(_json_values(text, path), self._names)
+            else:
+                yield from table_records(lines, path, self._names) if self._tabular else lines()
+
+    def _arrow(self, path: Path) -> Iterator[Any]:
+        with path.open("rb") as file:
+            start, _ = file.read(4), file.seek(0)
+            if start == b"PAR1":
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                # A value is stored once and may fill every row, so a batch could be huge.
+                rows = MAX_BYTES // max([2**20, *(group.total_byte_size for group in groups)])
+                batches = table.iter_batches(rows, use_threads=False) if rows else [None]
+            elif start == b"ARRO":
+                table = pyarrow.ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            for batch in batches:
+                if batch is None or (left := self._left - batch.nbytes) < 0:
+                    raise DataError(f"{path} {TOO_LARGE}")
+                self._left = left
+                for start in range(0, len(batch), 256):
+                    yield from batch.slice(start, 256).to_pylist()
+
+
+def _lines(text: TextIO, path: Path) -> Iterator[str]:
+    text.seek(0)
+    while block := text.read(2**16) + text.readline(MAX_RECORD):
+        if len(block) > MAX_RECORD:
+            raise DataError(f"{path} has a line of over {MAX_RECORD:,} characters; break it up")
+        yield from re.findall(r".*\n|.+", re.sub("[\0\x1a\ufeff]", "", block))
+
+
+def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
+    for line in lines:
+        yield "\n" if (skipped := _PREAMBLE.fullmatch(line)) else line
+        if not skipped:
+            yield from ("\n" if s.startswith("```") and not next(lines, "") else s for s in lines)
+
+
+def _json_values(text: TextIO, path: Path) -> Iterator[Any]:
+    """Values one after another, on a line each or not. An outer array gives its items."""
+    text.seek(0)
+    decoder, buffer, lines = json.JSONDecoder(strict=False), text.read(2 * MAX_RECORD), 0
+    at = len(
+        re.findall(r"^(?:[\s\ufeff]|(?:#|//|```).*)*(?:\[(?!.*\]\s*\n\s*\[))?", buffer[: 2**16])[0]
+    )
+    while (at := _GAP.match(buffer, at).end()) < len(buffer) or at > MAX_RECORD:  # type: ignore[union-attr]
+        if at > MAX_RECORD:
+            buffer, at, lines = buffer[at:] + text.read(at), 0, lines + buffer.count("\n", 0, at)
+            continue
+        try:
+            value, at = decoder.raw_decode(buffer, at)
+        except json.JSONDecodeError as error:
+            large = f", or a value of over {MAX_RECORD:,} characters" * bool(text.read(1))
+            line = lines + error.lineno
+            raise DataError(f"{path}, line {line}: not valid JSON ({error.msg}){large}") from None
+        except RecursionError:
+            raise DataError(f"{path} has JSON that is nested too deeply") from None
+        yield value
+
+
+def _unwrap(values: Iterator[Any], names: set[str]) -> Iterator[Any]:
+    """A lone object may hold the records in a list, by column, or by row number, as pandas does."""
+    start = list(itertools.islice(values, 2))
+    if len(start) == 1 and isinstance(whole := start[0], dict):
+        parts = {key: part for key, part in whole.items() if isinstance(part, (list, dict))}
+        if {"columns", "data"} <= parts.keys():
+            start = [dict(zip(parts["columns"], row, strict=False)) for row in parts["data"]]
+        elif lists := [
+            p for p in parts.values() if isinstance(p, list) and p and type(p[0]) is dict
+        ]:
+            is_chat = {"role", "from"} & max(lists, key=len)[0].keys()
+            start = start if is_chat else max(lists, key=len)
+        elif parts and all(key.isdecimal() for key in parts):
+            start = list(parts.values())
+        elif parts and not any(key.casefold() in names for key in whole.keys() - parts):
+            columns = (p.values() if isinstance(p, dict) else p for p in parts.values())
+            start = [dict(zip(parts, row, strict=True)) for row in itertools.zip_longest(*columns)]
+    return itertools.chain(start, values)
