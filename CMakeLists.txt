@@ -53,6 +53,8 @@ set(DYT_CUDA_HOST_SOURCES
 )
 add_library(dyt
   ${DYT_CUDA_HOST_SOURCES}
+  src/carrier/offsets.cpp
+  src/carrier/rules.cpp
   src/common/element.cpp
   src/common/pool.cpp
   src/cpu/dispatch.cpp

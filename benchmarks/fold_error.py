@@ -22,7 +22,7 @@ def main(name: str = "distilbert/distilgpt2") -> None:
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     *fitted, held_out = ids.split(LENGTH, dim=1)[:5]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    dyt.calibrate(model, [{"input_ids": batch} for batch in fitted])
+    dyt.calibrate(model, [{"input_ids": batch} for batch in fitted], method="curve")
     exact = copy.deepcopy(model).double()(held_out).logits
     count = sum(row.reason is None for row in dyt.plan_fold(model))
     folded = dyt.fold(copy.deepcopy(model))

@@ -6,6 +6,7 @@
 
 namespace dyt::python {
 void bind_activity(nb::module_ module);
+void bind_carrier(nb::module_ module);
 void bind_fit(nb::module_ module);
 void bind_layer(nb::module_ module);
 void bind_recipe(nb::module_ module);
@@ -16,6 +17,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   connect_to_torch();
   module.attr("version") = dyt_version();
   bind_activity(module.def_submodule("activity"));
+  bind_carrier(module.def_submodule("carrier"));
   bind_fit(module.def_submodule("fit"));
   bind_layer(module.def_submodule("layer"));
   bind_recipe(module.def_submodule("recipe"));

@@ -4,6 +4,7 @@
 
 #include "dyt/activity.h"
 #include "dyt/base.h"
+#include "dyt/carrier.h"
 #include "dyt/cuda.h"
 #include "dyt/fit.h"
 #include "dyt/layer.h"

@@ -4,6 +4,7 @@
 
 #include "dyt/activity.hpp"
 #include "dyt/base.hpp"
+#include "dyt/carrier.hpp"
 #include "dyt/cuda.hpp"
 #include "dyt/fit.hpp"
 #include "dyt/layer.hpp"

@@ -8,6 +8,7 @@ from dyt.hub.loading import from_pretrained
 from dyt.layer import DyT
 from dyt.ops.backend import backend
 from dyt.post_training.calibration import calibrate
+from dyt.post_training.carrier.restoration import restore_norms
 from dyt.post_training.distillation import distill
 from dyt.post_training.evaluation import evaluate
 from dyt.post_training.probing import probe
@@ -36,4 +37,5 @@ __all__ = [
     "plan",
     "plan_fold",
     "probe",
+    "restore_norms",
 ]

@@ -17,6 +17,7 @@ from dyt.common.files import flush, replacing
 
 VERSION = 2
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
+FITTED = "fitted"  # a folder: the calibrated model, if it took long to make
 _SETTINGS, _LOCK = "settings.json", "dyt.lock"
 
 
@@ -101,7 +102,7 @@ class Workspace:
         return manifest.written_files(self.output)
 
     def require_space(self, size: int) -> None:
-        used = sum(path.stat().st_size for path in self.folder.iterdir())
+        used = sum(path.stat().st_size for path in self.folder.rglob("*"))
         free = shutil.disk_usage(self.folder).free
         if size - used > free:
             raise CommandError(
@@ -130,6 +131,7 @@ class Workspace:
                 path.write_text(json.dumps(settings), "utf-8")
 
     def _discard_work(self) -> None:
+        shutil.rmtree(self.folder / FITTED, ignore_errors=True)
         for name in (DISTILLATION, SAMPLES, _SETTINGS):
             (self.folder / name).unlink(missing_ok=True)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
+import torch
 from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch, Call, check_model, looking, run_watched, sent_to, watching
@@ -14,16 +17,28 @@ from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm, find_norms
 from dyt.analysis.padding import Padding
 from dyt.analysis.selection import Selection, select
+from dyt.analysis.snapshot import Snapshot
 from dyt.hub.record import replace_norms
 from dyt.ops.checks import check_squash
 from dyt.post_training import curves
+from dyt.post_training.carrier import trial
+from dyt.post_training.carrier.conversion import carry, plan
+from dyt.post_training.carrier.data import MAX_BATCHES
+from dyt.post_training.carrier.streams import Unsuitable, refuse
 from dyt.post_training.feedback import steadied
 from dyt.post_training.fitting import Fit, Layers, LeastSquaresFit, fit_layers, follow
+from dyt.post_training.precision import check_dtype, narrowest
 from dyt.post_training.promise import best_of
 from dyt.post_training.sample import all_of, draw
-from dyt.surgery.replacement import make_dyt
+from dyt.surgery.replacement import make_dyt, refuse_if_distributed
 
 Model = TypeVar("Model", bound=nn.Module)
+Method = Literal["auto", "carrier", "curve"]
+Progress = Callable[[int, int], None]
+
+# "auto" first fits curves on this many batches. A carrier with less than this share of their error
+# is taken without the whole fit, which costs as much as the carrier.
+_FIRST_LOOK, _CLEARLY_BETTER = 2, 0.25
 
 _log = logging.getLogger("dyt")
 
@@ -36,34 +51,53 @@ def calibrate(
     model: Model,
     batches: Iterable[Batch],
     *,
+    method: Method = "auto",
+    dtype: torch.dtype | None = None,
     keep: Selection = None,
     squash: str = "tanh",
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Replaces each norm of a trained model with a DyT that is fitted to it, in place.
 
-    The norms are fitted in order of execution. Each DyT is fitted from what it receives in the
-    converted model to what its norm gave in the original, so it also makes up for some of the
-    error before it. That is a start for `dyt.distill`, and seldom a finished model. Should the
-    plain swap (alpha 0.5, with the norm's weight and bias) come closer, you get that.
+    There are two methods, and neither takes a gradient step.
+
+    "carrier" is for pre-norm models, such as GPT-2, LLaMA and ViT, and loses little. The layers
+    that write to the residual stream also write each token's scale into it, which sets the DyT's
+    slope. The result is for inference: it is left in eval mode, and raises an error if it is
+    trained, edited or cast below `dtype`. `dyt.restore_norms` makes it an ordinary model again.
+
+    "curve" takes any model, and changes only the norms. Each DyT is fitted from what it receives in
+    the converted model to what its norm gave in the original. That is a start for `dyt.distill`,
+    and seldom a finished model. Should the plain swap (alpha 0.5, with the norm's weight and bias)
+    come closer, you get that.
+
+    Each DyT gets a weight and a bias, also where its norm had none.
 
     Args:
         model: Any module.
-        batches: Dicts of keyword arguments for the model, in any order. A sample of 32 is fitted
-            on, drawn from all of them, or from the first 2,048 if `batches` has no length.
-            Padding is left out where a batch has a mask.
+        batches: Dicts of keyword arguments for the model, in any order. "curve" fits on a sample
+            of 32, and "carrier" on up to 128 or about 100,000 tokens. It is drawn from all of them,
+            or from the first 2,048 if `batches` has no length. Padding is left out where a batch
+            has a mask. The sample is in memory at once. "curve" needs a few thousand tokens, and
+            "carrier" about 24 for each channel of the stream.
+        method: "carrier", "curve", or "auto" for the one that comes closer on held-out batches.
+            Beside a carrier, "auto" gives curves to query/key norms. The logger "dyt" says at
+            level INFO why it did not take the carrier.
+        dtype: The narrowest type that the result has to run in, if that is narrower than the
+            model's own. The carrier trades accuracy for it. The model is not cast.
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.
-        squash: As for `dyt.DyT`.
-        progress: Called after each norm with the number done, and the number in all.
+        squash: As for `dyt.DyT`. The carrier needs "tanh".
+        progress: Called after each norm with the number of fits done, and the number in all.
 
     Returns:
         The model. After an error it is as it was.
 
     Raises:
         TypeError: `batches` does not give dicts.
-        ValueError: There is nothing to convert, or no batch reaches a norm that is not kept. Such
-            a norm stays, and is logged, if it is in an expert or in a model of transformers, timm
-            or diffusers, which often have parts that a task does not use.
+        ValueError: `method` is "carrier" and does not apply, for which the message names the
+            operation. Or there is nothing to convert, or no batch reaches a norm that is not kept.
+            Such a norm stays, and is logged, if it is in an expert or in a model of transformers,
+            timm or diffusers, which often have parts that a task does not use.
 
     Examples:
         >>> import torch, dyt
@@ -74,15 +108,108 @@ def calibrate(
     """
     check_model(model)
     check_squash(squash)
-    first, sample = draw(batches, _FITTED_BATCHES + _CHECKED_BATCHES)
-    used = sample[:_FITTED_BATCHES]
+    check_dtype(dtype)
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)}, but is {method!r}")
+    if method == "carrier" and squash != "tanh":
+        raise ValueError(f'method="carrier" needs squash="tanh", but squash is {squash!r}')
+    refuse_if_distributed(model)
+    may_carry, count = method != "curve" and squash == "tanh", _FITTED_BATCHES + _CHECKED_BATCHES
+    first, sample = draw(batches, MAX_BATCHES + trial.HELD_OUT if may_carry else count)
+    used, checked = sample[:_FITTED_BATCHES], sample[:count][-_CHECKED_BATCHES:]
     norms = _survey(model, first, used, batches, keep)
+    report, total, data = progress or (lambda *_: None), len(norms), trial.split(sample)
+    fit_curves = functools.partial(_fit_curves, model, squash=squash)
 
+    if method == "carrier":
+        streams, data = plan(model, first, norms.values()), data or trial.Split(sample, sample)
+        judge = trial.Judge(model, data.held_out, dtype)
+        theirs = judge.error(_plain_swap(norms, squash))
+        with _undone_on_error(model):
+            carry(model, streams, data.fitted, narrowest(model, dtype), lambda n: report(n, total))
+            if not (ours := judge.error({})) < theirs:
+                refuse(f"its held-out error is {ours:.3g}, and the plain swap's {theirs:.3g}")
+        return model
+
+    carried = None
+    try:
+        if may_carry and data:
+            streams = plan(model, first, _on_streams(norms.values()))
+            judge = trial.Judge(model, data.held_out, dtype)
+            rough = _rough_error(judge, lambda: fit_curves(norms, used[:_FIRST_LOOK], []))
+            with _undone_on_error(model) as original:
+                narrow = narrowest(model, dtype)
+                carry(model, streams, data.fitted, narrow, lambda n: report(n, total))
+                if rest := {m: norm for m, norm in norms.items() if norm.role == "query_key"}:
+                    _install(model, rest, fit_curves(rest, used, checked))
+                    report(total, total)
+                if (ours := judge.error({})) < _CLEARLY_BETTER * rough:
+                    return model
+            carried = Snapshot(model)
+            original.restore()
+    except Unsuitable as reason:
+        _log.info("%s", reason)
+    layers = fit_curves(norms, used, checked, progress=report)
+    if carried:
+        if ours < (theirs := judge.error(layers)):
+            carried.restore()
+            return model
+        _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", ours, theirs)
+    _install(model, norms, layers)
+    return model
+
+
+def carrier_obstacle(model: nn.Module, batch: Batch, norms: list[Norm], method: str) -> str | None:
+    """Why `method` will not give this model a carried scale, if a trace can tell."""
+    try:
+        plan(model, batch, norms if method == "carrier" else _on_streams(norms))
+    except Unsuitable as reason:
+        return str(reason)
+    return None
+
+
+def _on_streams(norms: Iterable[Norm]) -> list[Norm]:
+    return [norm for norm in norms if norm.role != "query_key"]
+
+
+def _rough_error(judge: trial.Judge, fit: Callable[[], Layers]) -> float:
+    try:
+        error = judge.error(fit())
+    except ValueError:  # So few batches may not reach every norm.
+        return 0
+    return error if math.isfinite(error) else 0
+
+
+@contextlib.contextmanager
+def _undone_on_error(model: nn.Module) -> Iterator[Snapshot]:
+    """For changes that write to none of the model's tensors."""
+    snapshot = Snapshot(model)
+    try:
+        yield snapshot
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+def _install(model: nn.Module, norms: dict[nn.Module, Norm], layers: Layers) -> None:
+    replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
+
+
+def _fit_curves(
+    model: nn.Module,
+    norms: dict[nn.Module, Norm],
+    used: list[Batch],
+    checked: list[Batch],
+    *,
+    squash: str,
+    progress: Progress | None = None,
+) -> Layers:
+    """The DyTs of the method "curve", compared with others on `checked`. Changes nothing."""
     padding = Padding(model, norms)
     routes = [follow(model, batch, norms, padding) for batch in used]
     total = len({module for route in routes for module, _ in route.real})
 
-    def fitted(kind: type[Fit], report: Callable[[int, int], None] | None = None) -> Layers:
+    def fitted(kind: type[Fit], report: Progress | None = None) -> Layers:
         new_fit = functools.partial(kind, squash=squash)
         layers = fit_layers(model, routes, norms, new_fit, lambda n: report and report(n, total))
         return steadied(model, routes, norms, layers)
@@ -91,11 +218,14 @@ def calibrate(
     if not layers:
         raise ValueError("no norm saw 2 tokens that are not padding; pass batches that reach them")
     _account_for(model, [norm for module, norm in norms.items() if module not in layers])
-    swap = {m: make_dyt(norms[m], alpha=_PLAIN_ALPHA, squash=squash, bias=True) for m in layers}
-    checked = sample[-_CHECKED_BATCHES:]
-    layers = best_of(model, checked, layers, lambda: layers | fitted(LeastSquaresFit), swap)
-    replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
-    return model
+    if not checked:
+        return layers
+    swap = _plain_swap({module: norms[module] for module in layers}, squash)
+    return best_of(model, checked, layers, lambda: layers | fitted(LeastSquaresFit), swap)
+
+
+def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:
+    return {m: make_dyt(n, alpha=_PLAIN_ALPHA, squash=squash, bias=True) for m, n in norms.items()}
 
 
 def norms_to_replace(model: nn.Module, batch: Batch, keep: Selection) -> list[Norm]:

@@ -19,9 +19,12 @@ from dyt.analysis.outputs import Pooling
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import evaluating
 from dyt.post_training.best import BestWeights
+from dyt.post_training.carrier.rows import offset_rows
 from dyt.post_training.epochs import split
 from dyt.post_training.objective import Loss, Objective, paired_layers
 from dyt.post_training.optimizer import Optimizer, lookup_tables
+from dyt.surgery.carried import layouts_in
+from dyt.surgery.carrier_guard import allowing_backward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,14 +64,17 @@ def distill(
 
     Each DyT learns the output of the teacher's norm of the same name, and the model its teacher's
     output. Both run in eval mode, where they are. Embeddings, and parameters that do not require
-    gradients, stay as they are. The student ends with the weights that did best on the validation
-    batches, which may be those that it came with.
+    gradients, stay as they are. After `method="carrier"`, only what each layer adds to the carried
+    scale is trained, and on the output alone. The student ends with the weights that did best on
+    the validation batches, which may be those that it came with.
 
     Args:
         student: A copy of the teacher, after `dyt.calibrate`.
         teacher: The original. It is not changed.
         batches: Dicts of keyword arguments for both models, gone through again as often as needed.
             One in eight, and 8 at most, is set aside for validation; with fewer, all are used.
+            Of an iterator, the first GiB is kept. A loader that shuffles gives the validation
+            examples again in its next epoch.
         minutes: How long to train.
         steps: How many batches to train on. With both, the run ends at the first; with neither,
             after 200 steps.
@@ -240,17 +246,20 @@ def _check_number(name: str, value: float | None, kind: type) -> None:
 @contextlib.contextmanager
 def _trainable(model: nn.Module) -> Iterator[None]:
     """The model in float32 at least, as small steps vanish in 16 bits, and its tables frozen."""
-    tables = lookup_tables(model)
+    frozen = lookup_tables(model)
+    if layouts_in(model):
+        frozen = set(model.parameters()) - {row.parameters["weight"] for row in offset_rows(model)}
     before = {p: (p.requires_grad, p.grad) for p in model.parameters()}
     halves = {t: t.dtype for t in (*before, *model.buffers()) if t.dtype in HALF_DTYPES}
     try:
         for parameter in before:
             parameter.grad = None
-            if parameter in tables:
+            if parameter in frozen:
                 parameter.requires_grad_(False)
         for tensor in halves:
             tensor.data = tensor.data.float()
-        yield
+        with allowing_backward(model):
+            yield
     finally:
         for tensor, dtype in halves.items():
             tensor.data = tensor.data.to(dtype)

@@ -16,6 +16,7 @@ from dyt.analysis.outputs import Output, Pooling, divergence, read_output
 from dyt.analysis.padding import Padding
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
 from dyt.layer import DyT
+from dyt.surgery.carried import layouts_in
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -42,7 +43,9 @@ class Objective:
         self, student: nn.Module, teacher: nn.Module, loss: Loss | None, pooling: Pooling
     ) -> None:
         self._student, self._teacher, self._loss, self._pooling = student, teacher, loss, pooling
-        self._pairs = paired_layers(student, teacher)
+        # Such a model's DyTs work in another basis than the norms, and need every bit.
+        self._is_carried = bool(layouts_in(student))
+        self._pairs = {} if self._is_carried else paired_layers(student, teacher)
         self._padding = Padding(teacher, {norm: layer for layer, norm in self._pairs.items()})
         heads = [head for model in (student, teacher) if (head := vocabulary_head(model))]
         self._heads = heads if loss is None and len(heads) == 2 else []
@@ -51,7 +54,7 @@ class Objective:
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """That of the output, and the mean of the layers'. The loss is their sum."""
-        dtype = fast_dtype(device_of(self._student))
+        dtype = torch.float32 if self._is_carried else fast_dtype(device_of(self._student))
         if self._heads and "input_ids" in batch and len(self._counts) > 2 * _SHORTLIST:
             try:
                 with self._shortlisted(batch["input_ids"]):

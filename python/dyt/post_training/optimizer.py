@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
+from dyt.post_training.carrier.rows import OffsetRow, offset_rows
 from dyt.post_training.objective import paired_layers, vocabulary_head
 
 _MIN_VECTOR_SCALE = 0.1
@@ -64,7 +66,9 @@ def lookup_tables(model: nn.Module) -> set[Tensor]:
 class Optimizer:
     def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
         pairs = paired_layers(student, teacher).items()
-        self._layers = [_Coordinates(layer, norm) for layer, norm in pairs]
+        rows = offset_rows(student)
+        self._layers: Sequence[_Coordinates | OffsetRow]
+        self._layers = rows or [_Coordinates(layer, norm) for layer, norm in pairs]
         special = {p for layer in self._layers for p in layer.parameters.values()}
         special |= lookup_tables(student)
         self._plain = [p for p in student.parameters() if p.requires_grad and p not in special]

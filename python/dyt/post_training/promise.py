@@ -59,12 +59,14 @@ def _errors(model: nn.Module, batches: list[Batch], candidates: list[Layers]) ->
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                wanted = _output(model, batch, {})
+                wanted = output_with(model, batch, {})
         except Exception:  # A variation is a guess, and a model need not return a tensor.
             if len(rows) < len(batches):
                 raise _NothingToCompare from None
             continue
-        rows.append(torch.stack([_measures(_output(model, batch, c), wanted) for c in candidates]))
+        rows.append(
+            torch.stack([measures(output_with(model, batch, c), wanted) for c in candidates])
+        )
     errors = torch.stack(rows).double().nan_to_num(_WORST, _WORST).clamp(min=1e-12)
     return torch.stack([errors[: len(batches)].mean(dim=0), errors.mean(dim=0)], dim=1)
 
@@ -75,12 +77,12 @@ def _unlike(model: nn.Module, batch: Batch) -> list[Batch]:
     return [inputs for _, inputs in variations(example, argument_names(model.forward))]
 
 
-def _output(model: nn.Module, batch: Batch, layers: Layers) -> Output:
+def output_with(model: nn.Module, batch: Batch, layers: Layers) -> Output:
     with looking(model), watching(layers, replace=substituting(layers)):
         return read_output(run_watched(model, batch), model, batch)
 
 
-def _measures(ours: Output, wanted: Output) -> Tensor:
+def measures(ours: Output, wanted: Output) -> Tensor:
     """Two errors, of which the first is the one that `dyt convert` reports."""
     if ours.values.shape != wanted.values.shape:
         return torch.full([2], torch.inf)

@@ -35,11 +35,12 @@ class Guard(nn.Module):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
-        self.is_distilling = False
+        self.is_distilling = self.has_token_types = False
         self.training = False
         # Each rewritten module's path, and the shape of its weight; each list of blocks' length.
         self.shapes: dict[str, torch.Size | None] = {}
         self.lengths: dict[str, int] = {}
+        self.heads: list[str] = []  # other modules to which a lookup table could be tied
 
     def extra_repr(self) -> str:
         return f"narrowest={self.dtype}"
@@ -62,6 +63,9 @@ class Guard(nn.Module):
         for name in _FOREIGN:
             if kwargs.get(name) is not None and kwargs[name] is not False:
                 refuse(f"{name} needs the original's basis", "use it")
+        # GPT-2 looks these up in its table of tokens, and so would add a token's offset twice.
+        if kwargs.get("token_type_ids") is not None and not self.has_token_types:
+            refuse("token_type_ids was not part of the conversion", "use it")
         if getattr(getattr(model, "config", None), "output_hidden_states", False):
             refuse("output_hidden_states needs the original's basis", "use it")
         if torch.compiler.is_compiling():
@@ -80,6 +84,9 @@ class Guard(nn.Module):
                 if weight is None or not is_plain or weight.shape != shape or id(weight) in weights:
                     refuse(f"the weight of {path} was tied, resized, quantised or wrapped")
                 weights.add(id(weight))
+        for path in self.heads:
+            if id(getattr(_at(model, path), "weight", None)) in weights:
+                refuse(f"the weight of {path} was tied to a lookup table", "tie it")
 
     def check_state(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """The pre-hook of load_state_dict. Weights that come without a basis are the original's."""
@@ -131,9 +138,17 @@ def guard(model: nn.Module, layout: Layout) -> None:
             path, _, name = weights["weight"].rpartition(".")
             shape = model.get_parameter(weights["weight"]).shape
             watcher.shapes[path] = shape if name == "weight" else None
+    watcher.has_token_types = any("type" in path for path in watcher.shapes)
+    tables = {
+        watcher.shapes[path]
+        for path, module in model.named_modules()
+        if path in watcher.shapes and isinstance(module, nn.Embedding)
+    }
     for path, module in model.named_modules():
         if path in watcher.shapes:
             vars(module)[_PLACE] = path
+        elif isinstance(module, nn.Linear) and module.weight.shape in tables:
+            watcher.heads.append(path)
         elif isinstance(module, (nn.ModuleList, nn.Sequential)) and any(
             inner.startswith(f"{path}.") for inner in watcher.shapes
         ):

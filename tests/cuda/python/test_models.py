@@ -54,15 +54,17 @@ def test_probing_finds_the_curves_that_it_finds_on_the_cpu():
 
 
 def test_calibration_finds_the_values_that_it_finds_on_the_cpu():
-    found = dyt.calibrate(Stack().cuda(), batches())  # The batches may stay on the CPU.
-    right = dyt.calibrate(Stack(), batches())
+    found = dyt.calibrate(
+        Stack().cuda(), batches(), method="curve"
+    )  # The batches may stay on the CPU.
+    right = dyt.calibrate(Stack(), batches(), method="curve")
     assert all(parameter.is_cuda for parameter in found.parameters())
     torch.testing.assert_close(found.cpu().state_dict(), right.state_dict(), rtol=1e-3, atol=1e-3)
 
 
 def test_distillation_recovers_from_a_wrong_start():
     teacher, data = Stack().cuda(), on_card(batches(8))
-    student = dyt.calibrate(copy.deepcopy(teacher), data)
+    student = dyt.calibrate(copy.deepcopy(teacher), data, method="curve")
     student.norms[0].alpha.data *= 8
     x = batches(1, seed=9)[0]["x"].cuda()
     before = (student(x) - teacher(x)).square().mean()
@@ -72,7 +74,7 @@ def test_distillation_recovers_from_a_wrong_start():
 
 @torch.no_grad()
 def test_folding_leaves_the_output_unchanged():
-    model = dyt.calibrate(Stack().cuda(), on_card(batches()))
+    model = dyt.calibrate(Stack().cuda(), on_card(batches()), method="curve")
     example, unseen = on_card(batches(2, seed=9))
     before = model(**unseen)
     dyt.fold(model, example)

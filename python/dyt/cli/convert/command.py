@@ -4,13 +4,13 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from dyt.cli import options
 from dyt.cli.errors import CommandError, one_line_errors
-from dyt.common.tables import printable
+from dyt.common.tables import Table, printable
 from dyt.report.tables import STAGES, number, quality_table, timing_table
 
 _POOR_STATUS = 3
@@ -21,6 +21,10 @@ _VERDICTS = {
     "poor": "The result is POOR: the converted model is not a substitute for the original. Give it "
     "more --minutes or more --data, or --keep some of its norms.",
 }
+_CARRIED = (
+    "It is for inference in {}, and its file is {:,.0f} MB larger than the original's in float32. "
+    "To train or edit it, call dyt.restore_norms."
+)
 
 
 def convert(
@@ -34,6 +38,20 @@ def convert(
         list[str] | None,
         typer.Option(help="Leave these norms: a name, a pattern or a role. May be repeated."),
     ] = None,
+    method: Annotated[
+        Literal["auto", "carrier", "curve"],
+        typer.Option(
+            help="carrier loses little, takes pre-norm models, and gives a model for inference. "
+            "curve takes any model, and needs distilling. auto keeps the closer one."
+        ),
+    ] = "auto",
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"],
+        typer.Option(
+            help="The narrowest type that the result has to run in. Quality is measured in it; "
+            "the folder holds float32."
+        ),
+    ] = "float32",
     column: options.Column = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
@@ -63,9 +81,12 @@ def convert(
                 device=device,
                 minutes=minutes,
                 keep=keep or [],
+                method=method,
+                dtype=dtype,
             )
             record = conversion.run()
         worst = _worst_examples(conversion.worst_examples)
+        worst = "\n\n".join([worst, *map(str, conversion.continuations)])
         if as_json:
             print(worst, file=sys.stderr)
         print(json.dumps(record, indent=1) if as_json else _summary(record, worst, output))
@@ -78,14 +99,23 @@ def _worst_examples(examples: list[tuple[float | None, str]]) -> str:
     return "\n".join(["The worst examples of the saved model:", *lines])
 
 
+def _stress_table(stress: dict[str, float | None]) -> Table:
+    worst = max(stress, key=lambda name: math.inf if (x := stress[name]) is None else x)
+    rows = [[name, number(value)] for name, value in stress.items()]
+    return Table(["unusual inputs", "divergence, nats"], rows, [f"The worst case is: {worst}."])
+
+
 def _summary(record: dict[str, Any], worst: str, output: Path) -> str:
+    is_carried = record["method"] == "carrier"
     lines = [
-        f"Replaced {len(record['replaced'])} norms with DyT.",
+        f"Replaced {len(record['replaced'])} norms with DyT, by the method {record['method']}.",
         *(f"Left {name}: {reason}." for name, reason in record["kept"].items()),
         f"Saved the {STAGES[record['saved']]} model, the best of those measured.",
+        *([_CARRIED.format(record["dtype"], record["added_bytes"] / 1e6)] if is_carried else []),
         _VERDICTS[record["verdict"]],
         f"The curves: {output / 's-curves.png'}",
         f"The model:  dyt.from_pretrained({str(output)!r})",
     ]
-    parts = (quality_table(record["quality"]), worst, timing_table(record["timing"]))
+    stress = [_stress_table(record["stress"])] if record["stress"] else []
+    parts = (quality_table(record["quality"]), *stress, worst, timing_table(record["timing"]))
     return "\n\n".join([*map(str, parts), "\n".join(map(printable, lines))])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,21 @@ from dyt.analysis.batches import run, sent_to
 from dyt.analysis.norms import find_norms
 from dyt.analysis.outputs import read_output
 from dyt.analysis.selection import select
+from dyt.cli.convert.carrying import (
+    carrier_batches,
+    load_fitted,
+    save_fitted,
+    sharing_weights,
+    with_own_weights,
+)
 from dyt.cli.convert.checkpoints import Checkpoints, load_tensors, polite_stop, save_tensors
+from dyt.cli.convert.language import (
+    Continuation,
+    Stress,
+    continuations,
+    look_for_runaways,
+    with_stress,
+)
 from dyt.cli.convert.privacy import remove_paths
 from dyt.cli.errors import CommandError
 from dyt.cli.inputs import describe_data, open_inputs
@@ -26,11 +39,13 @@ from dyt.common.files import write_json
 from dyt.data.datasets import Labelled, RunningText
 from dyt.data.sampling import sample_text
 from dyt.hub.record import replace_norms
-from dyt.post_training.calibration import norms_to_replace
+from dyt.post_training.calibration import Method, carrier_obstacle, norms_to_replace
 from dyt.post_training.distillation import Distiller, Step
+from dyt.post_training.precision import running_in
 from dyt.post_training.quality import best, compare, verdict
 from dyt.post_training.timing import time_both
 from dyt.report import figures
+from dyt.surgery.carried import layouts_in
 from dyt.surgery.replacement import make_dyt
 
 FORMAT_VERSION = 2
@@ -41,7 +56,7 @@ _PICTURE_BATCHES = 4
 _VALIDATION_BATCHES, _VALIDATION_SEED = 4, 2**32
 _SAMPLING_SHARE = 0.15
 # The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
-_COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3.2
+_COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3
 # Two checkpoints of four copies each, while one replaces the other.
 _COPIES_ON_DISK = 8
 
@@ -57,6 +72,8 @@ class Conversion:
         column: str | None = None,
         device: str | None = None,
         keep: Sequence[str] = (),
+        method: Method = "auto",
+        dtype: str = "float32",
     ) -> None:
         copies = _COPIES_TO_DISTIL if minutes else _COPIES_TO_FIT
         self.subject, self.dataset, files = open_inputs(model, data, column, device, copies=copies)
@@ -66,15 +83,25 @@ class Conversion:
         self._batches = list(itertools.islice(self.dataset.stream(seed=0), count))
         self._norms = norms_to_replace(self.original, self._batches[0], keep)
         self._workspace, self._minutes, self._keep = workspace, minutes, keep
+        self._method, self._dtype = method, getattr(torch, dtype)
+        self._may_carry = method != "curve" and self._carrier_applies()
         self._data = describe_data(data)
         self.quality: dict[str, Any] = {}
         self.worst_examples: list[tuple[float | None, str]] = []  # The user's: never saved.
+        self.continuations: list[Continuation] = []
 
         size = sum(parameter.nbytes for parameter in self.original.parameters())
-        workspace.require_space(size * (_COPIES_ON_DISK if minutes else 1))
+        workspace.require_space(size * ((_COPIES_ON_DISK if minutes else 1) + 2 * self._may_carry))
         weights = self.subject.fingerprint
         settings = {"dyt": dyt.__version__, "weights": weights, "data": [files, column]}
+        settings |= {"method": method, "dtype": dtype}
         workspace.claim({**settings, "minutes": minutes, "keep": list(keep)})
+
+    def _carrier_applies(self) -> bool:
+        obstacle = carrier_obstacle(self.original, self._batches[0], self._norms, self._method)
+        if obstacle and self._method == "carrier":
+            raise CommandError(obstacle)
+        return obstacle is None
 
     def run(self) -> dict[str, Any]:
         """Makes the output folder from the best model seen, and returns its conversion.json."""
@@ -84,7 +111,7 @@ class Conversion:
         self.evaluate("calibrated", student)
         position = Step()
         if self._minutes:
-            position = self._distil(student)
+            position = self._distil(with_own_weights(student))
             self.evaluate("distilled", student)
 
         worst = {name: quality.pop("worst_examples") for name, quality in self.quality.items()}
@@ -94,8 +121,14 @@ class Conversion:
             del student  # Making the better one again takes less memory than keeping it.
             student = self._calibrated() if saved == "calibrated" else self._plain_swap()
 
+        stress = None
+        if self.subject.predicts_next_token:
+            with running_in(student, self._dtype):
+                stress = look_for_runaways(student, self.subject)
+                self.continuations = continuations(student, self.subject)
+
         with stage("Timing, drawing and saving"):
-            record = self._record(student, saved, position)
+            record = self._record(student, saved, position, stress)
             self._save(student, record)
         self._workspace.publish()
         return record
@@ -108,7 +141,8 @@ class Conversion:
                     yield batch
                     update(count / len(self.held_out))
 
-            self.quality[name] = self.compare(model, batches())
+            with running_in(model, self._dtype):
+                self.quality[name] = self.compare(model, batches())
 
     def compare(self, model: nn.Module, batches: Iterable[Labelled]) -> dict[str, Any]:
         modules = self.subject.sentence_modules
@@ -125,16 +159,28 @@ class Conversion:
 
     def _plain_swap(self) -> nn.Module:
         """The paper's layer with no fitting: alpha 0.5, and the norm's weight and bias."""
-        model: nn.Module = copy.deepcopy(self.original)
+        model = sharing_weights(self.original)
         replace_norms(model, {norm.name: make_dyt(norm, alpha=0.5) for norm in self._norms})
         return model
 
     def _calibrated(self) -> nn.Module:
-        model: nn.Module = copy.deepcopy(self.original)
+        if fitted := load_fitted(self._workspace, self.original):
+            return fitted
+        batches = self._batches
+        if self._may_carry:
+            batches = carrier_batches(self._workspace, self.subject, self.dataset)
         with stage("Fitting each DyT") as update:
-            return dyt.calibrate(
-                model, self._batches, keep=self._keep, progress=lambda n, of: update(n / of)
+            model = dyt.calibrate(
+                sharing_weights(self.original),
+                batches,
+                method=self._method if self._may_carry else "curve",
+                dtype=self._dtype,
+                keep=self._keep,
+                progress=lambda n, of: update(n / of),
             )
+        if layouts_in(model):
+            save_fitted(self._workspace, model)
+        return model
 
     def _distil(self, student: nn.Module) -> Step:
         minutes = self._minutes
@@ -165,7 +211,7 @@ class Conversion:
 
     def _sample(self, dataset: RunningText, seconds: float) -> None:
         saved, _ = load_tensors(self._workspace, SAMPLES)
-        if not saved:
+        if "ids" not in saved:
             with stage("Sampling text from the model") as update:
                 saved["ids"] = sample_text(
                     self.original,
@@ -175,9 +221,11 @@ class Conversion:
                     progress=lambda elapsed: update(elapsed / seconds),
                 )
             save_tensors(self._workspace, SAMPLES, saved)
-        dataset.samples = saved["ids"]
+        dataset.samples = torch.cat([rows for _, rows in sorted(saved.items())])
 
-    def _record(self, student: nn.Module, saved: str, position: Step) -> dict[str, Any]:
+    def _record(
+        self, student: nn.Module, saved: str, position: Step, stress: Stress | None
+    ) -> dict[str, Any]:
         layers = {n: m for n, m in student.named_modules() if isinstance(m, dyt.DyT)}
         norms = find_norms(self.original, sent_to(self.original, self._batches[0]))
         asked = select("keep", self._keep, norms, self.original)
@@ -186,6 +234,9 @@ class Conversion:
             **self.subject.origin,
             "data": self._data,
             "device": str(self.original.device),
+            "method": "carrier" if layouts_in(student) else "curve",
+            "dtype": str(self._dtype).removeprefix("torch."),
+            "added_bytes": _size(student) - _size(self.original),
             "minutes": self._minutes,
             "steps": position.steps,
             "replaced": {name: {"alpha": layer.alpha.item()} for name, layer in layers.items()},
@@ -196,7 +247,8 @@ class Conversion:
             },
             "quality": self.quality,
             "saved": saved,
-            "verdict": verdict(self.quality[saved]),
+            "stress": stress,
+            "verdict": with_stress(verdict(self.quality[saved]), stress),
             "timing": time_both(self.original, student, self._batches[0]),
         }
 
@@ -219,3 +271,8 @@ class Conversion:
         tolerance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(ours, theirs, atol=tolerance, equal_nan=True):
             raise CommandError("the saved model does not load as it was saved, so none was written")
+
+
+def _size(model: nn.Module) -> int:
+    """Bytes in a checkpoint, which holds a tied weight once."""
+    return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))

@@ -1,0 +1,105 @@
+"""dyt.restore_norms: takes a model with a carried scale back to its norms and its basis."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from dyt.analysis.batches import check_model
+from dyt.analysis.norms import find_norms
+from dyt.analysis.snapshot import all_or_nothing
+from dyt.hub.record import replace_norms
+from dyt.surgery import carried, carrier_guard
+from dyt.surgery.carried import StreamLayout, matrix_of, transform
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# A measuring neuron writes the offset alone, so less than this share of it is left after decoding.
+_ONLY_OFFSET = 1e-3
+
+
+def restore_norms(model: Model) -> Model:
+    """Puts the norms back into a model that `dyt.calibrate` converted with `method="carrier"`.
+
+    The result is an ordinary model again, which you can fine-tune, cast, give adapters or new
+    tokens, and convert once more. It computes what the original did, less the few directions and
+    neurons that a model with RMSNorm or gated blocks gave up. Its weights are not the original's:
+    each norm's weight and bias stay in the layers that read it, and the output layer stays untied.
+
+    Args:
+        model: It is changed in place. It may have been saved and loaded since the conversion.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: The model has no carried scale.
+
+    Examples:
+        >>> import torch, dyt
+        >>> block = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, norm_first=True)
+        >>> model = torch.nn.TransformerEncoder(block, 2, torch.nn.LayerNorm(32), False)
+        >>> model = dyt.calibrate(model, [{"src": torch.randn(16, 32, 32)}], method="carrier")
+        >>> type(dyt.restore_norms(model).norm).__name__
+        'LayerNorm'
+    """
+    check_model(model)
+    layouts = carried.layouts_in(model)
+    if not layouts:
+        raise ValueError(
+            'restore_norms takes the model that dyt.calibrate converted with method="carrier", '
+            f"but this {type(model).__name__} has no carried scale, or is only a part of one"
+        )
+    with all_or_nothing(model), torch.no_grad():
+        for part, layout in layouts.items():
+            carrier_guard.unguard(part)
+            norms = {}
+            for stream in layout["streams"]:
+                norms |= _restore_stream(part, stream)
+            replace_norms(part, norms)
+    return model
+
+
+def _restore_stream(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Module]:
+    basis: Any = model.get_submodule(f"{stream['norms'][0]}.{carried.BASIS}")
+    encode, decode = basis.encode.double(), basis.decode.double()
+    for weights in stream["writers"]:
+        columns = matrix_of(model, weights).T
+        before = columns.norm(dim=1)
+        transform(columns, decode.T, out=columns)
+        if weights["bias"]:
+            bias = model.get_parameter(weights["bias"])[None]
+            transform(bias, decode.T, out=bias)
+        for feeder in stream["gates"].get(weights["weight"], ()):
+            measuring = (columns @ encode.T.to(columns)).norm(dim=1) < _ONLY_OFFSET * before
+            matrix_of(model, feeder)[measuring] = 0
+            model.get_parameter(str(feeder["bias"]))[measuring] = 0
+    for weights in stream["readers"]:
+        transform(matrix_of(model, weights), encode, out=matrix_of(model, weights))
+
+    ones = basis.direction.new_ones(len(encode))
+    norms = {
+        name: _with_values(norm, ones, 0 * ones)
+        for name, norm in zip(stream["norms"], basis.norms, strict=True)
+    }
+    last = stream["norms"][-1]
+    layer: Any = model.get_submodule(f"{last}.{carried.EXIT}")
+    weight = (layer.weight * decode).sum(dim=1) / decode.square().sum(dim=1)
+    norms[last] = _with_values(basis.norms[-1], weight.to(ones), layer.bias)
+    return norms
+
+
+def _with_values(original: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
+    """A copy of the norm. In a model that was loaded, the original has no values."""
+    hooks = {id(table): type(table)() for table in carrier_guard.hook_tables(original)}
+    module = copy.deepcopy(original, hooks).to_empty(device=weight.device).to(weight.dtype).eval()
+    for parameter in module.parameters():
+        parameter.fill_(1)
+    (norm,) = find_norms(nn.Sequential(module))
+    for name, own in norm.parameter_names.items():  # Some norms add 1 to their weight.
+        wanted = weight if name == "weight" else bias
+        module.get_parameter(own).add_(wanted - getattr(norm, name))
+    return module

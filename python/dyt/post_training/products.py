@@ -1,0 +1,66 @@
+"""Faster matrix products on a CPU, on which a conversion spends most of its time."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dyt.common.dtypes import HALF_DTYPES
+
+_aten = torch.ops.aten
+_LINEAR = (_aten.linear.default, _aten.addmm.default, _aten.mm.default, _aten.matmul.default)
+_OTHERS = (
+    *(_aten.bmm.default, _aten.scaled_dot_product_attention.default),
+    *(_aten.conv1d.default, _aten.conv2d.default, _aten.convolution.default),
+)
+# Below these, a call to oneDNN costs more than it saves.
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 64, 2**16
+
+
+def fast_products(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """Within it, large products go through `linear`, and those in 16 bits are summed in float32.
+
+    16-bit hardware sums like that too, and many CPUs without it take 60 times as long.
+    """
+    pays = any(
+        p.is_cpu and (p.dtype in HALF_DTYPES or p.numel() >= _FEWEST_WEIGHTS)
+        for p in model.parameters()
+    )
+    return _FastProducts() if pays else contextlib.nullcontext()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """By oneDNN where that can be. PyTorch's default, MKL, is half as fast on AMD's processors."""
+    is_large = weight.numel() >= _FEWEST_WEIGHTS and x.shape[:-1].numel() >= _FEWEST_ROWS
+    if is_large and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        rows = x.reshape(-1, x.shape[-1]).to_mkldnn()
+        result = _aten.mkldnn_linear(rows, weight.contiguous(), bias).to_dense()
+        return result.view(*x.shape[:-1], -1)  # type: ignore[no-any-return]
+    return nn.functional.linear(x, weight, bias)
+
+
+class _FastProducts(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _LINEAR and func not in _OTHERS:
+            return func(*args, **kwargs)
+        wide, options = list(map(_wide, args)), {name: _wide(x) for name, x in kwargs.items()}
+        if func is _aten.linear.default and wide[1].dim() == 2:
+            result = linear(*wide, **options)
+        elif func is _aten.addmm.default and wide[0].shape == wide[2].shape[1:] and not options:
+            result = linear(wide[1], wide[2].T, wide[0])
+        elif func in (_aten.mm.default, _aten.matmul.default) and wide[1].dim() == 2:
+            result = linear(wide[0], wide[1].T)
+        else:
+            result = func(*wide, **options)
+        return result.to(args[0].dtype)
+
+
+def _wide(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) and x.dtype in HALF_DTYPES else x

@@ -1,0 +1,95 @@
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "carrier/checks.hpp"
+#include "dyt/carrier.h"
+
+using namespace dyt::detail;
+
+namespace {
+
+// The offset is about `flatness` times the signal, so each doubling costs the signal one bit.
+double plain_flatness(dyt_dtype dtype) {
+  switch (dtype) {
+    case DYT_BFLOAT16:
+      return 32;
+    case DYT_FLOAT16:  // Wider types gain next to nothing from more, and could not be cast then.
+    case DYT_FLOAT32:
+    case DYT_FLOAT64:
+      return 96;
+    default:
+      reject("dtype %d is unknown", static_cast<int>(dtype));
+  }
+}
+
+// To the 8 significant bits of bfloat16.
+double rounded(double value) {
+  int exponent = 0;
+  const double fraction = std::frexp(value, &exponent);
+  return std::ldexp(std::round(256 * fraction), exponent - 8);
+}
+
+}  // namespace
+
+dyt_status dyt_carrier_choose(dyt_dtype dtype, int measuring, dyt_carrier_settings* settings) {
+  return guarded([&] {
+    check_present("settings", settings);
+    const double flatness = plain_flatness(dtype);
+    if (measuring == 0) {
+      *settings = {flatness, dtype == DYT_BFLOAT16 ? 1.3 : 2, 1, 0.2, 0.07, 0, 0};
+    } else if (dtype == DYT_FLOAT32 || dtype == DYT_FLOAT64) {
+      *settings = {64, 2, 2, 0.05, 0.02, 5e-4, 2e-3};
+    } else {
+      reject("the measuring form needs float32 or float64: it reads the tanh's curvature");
+    }
+  });
+}
+
+dyt_status dyt_carrier_scales(int64_t count, const double* eigenvalues, double* scales) {
+  return guarded([&] {
+    check_array("eigenvalues", eigenvalues, count);
+    check_array("scales", scales, count);
+    if (count == 0) return;
+    const std::span values(eigenvalues, static_cast<std::size_t>(count));
+    if (!std::ranges::all_of(values, [](double value) { return std::isfinite(value); })) {
+      reject("an eigenvalue is not finite");
+    }
+    std::vector<double> sorted(values.begin(), values.end());
+    std::ranges::sort(sorted);
+    check_positive("the largest eigenvalue", sorted.back());
+    // With fewer tokens than channels the median is 0.
+    const double floor = std::max(sorted[sorted.size() / 2] / 4, sorted.back() * 1e-8);
+    std::ranges::transform(values, scales,
+                           [=](double value) { return std::pow(std::max(value, floor), -0.25); });
+  });
+}
+
+dyt_status dyt_carrier_make_layer(const dyt_carrier_settings* settings, double spread, double sigma,
+                                  dyt_carrier_layer* layer) {
+  return guarded([&] {
+    check_present("settings", settings);
+    check_present("layer", layer);
+    check_positive("flatness", settings->flatness);
+    check_positive("shift", settings->shift);
+    check_positive("spread", spread);
+    check_positive("sigma", sigma);
+    const double alpha = rounded(1 / (settings->flatness * spread));
+    const double gain = rounded(std::pow(std::cosh(settings->shift), 2) / (alpha * sigma));
+    *layer = {alpha, gain, settings->shift};
+  });
+}
+
+dyt_status dyt_carrier_stretch(const dyt_carrier_settings* settings, double factor,
+                               dyt_carrier_layer* layer) {
+  return guarded([&] {
+    check_present("settings", settings);
+    check_layer(layer);
+    if (!(settings->slack >= 1)) reject("slack must be 1 or more, but is %g", settings->slack);
+    if (!std::isfinite(factor)) reject("factor must be finite, but is %g", factor);
+    const double slope = layer->alpha * layer->gain;
+    layer->alpha = rounded(layer->alpha * std::clamp(factor, 1 / settings->slack, settings->slack));
+    layer->gain = rounded(slope / layer->alpha);
+  });
+}

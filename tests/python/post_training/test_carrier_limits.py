@@ -1,0 +1,167 @@
+"""What can be done with a model whose streams carry a scale, and what raises an error."""
+
+import io
+
+import peft
+import pytest
+import torch
+import transformers
+from carrier_models import VOCABULARY, batches, converted, error, original, outputs
+
+import dyt
+import dyt.onnx
+
+BATCH = batches("gpt2", 1, seed=1)[0]
+ADVICE = "dyt.restore_norms"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    def saved(family):
+        folder = tmp_path_factory.getbasetemp() / f"carrier-{family}"
+        if not folder.exists():
+            converted(family).save_pretrained(folder)
+        return folder
+
+    return saved
+
+
+@pytest.fixture(params=["converted", "loaded"])
+def model(request, folders):
+    return (
+        converted("gpt2") if request.param == "converted" else dyt.from_pretrained(folders("gpt2"))
+    )
+
+
+def lora(model):
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(model, config)
+
+
+def under_autocast(model):
+    with torch.autocast("cpu", torch.bfloat16):
+        model(**BATCH)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma", "t5", "dinov2"])
+def test_a_saved_model_loads_whole_and_gets_its_norms_back(family, folders):
+    model, batch = dyt.from_pretrained(folders(family)), batches(family, 1)[0]
+    assert torch.equal(outputs(model, batch), outputs(converted(family), batch))
+    dyt.restore_norms(model)
+    assert list(map(type, model.modules())) == list(map(type, original(family).modules()))
+    assert error(model, family) < (1e-4 if family in ("gpt2", "dinov2") else 0.25)
+
+
+def test_a_pickle_keeps_the_function_and_the_guard():
+    torch.save(converted("vit"), file := io.BytesIO())
+    model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert error(model, "vit") == error(converted("vit"), "vit")
+    with pytest.raises(RuntimeError, match="would ruin"):
+        model.bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("use", "advice"),
+    [
+        (lambda model: model.bfloat16(), "dtype=torch.bfloat16"),
+        (lambda model: model.transformer.to(torch.bfloat16), "dtype=torch.bfloat16"),
+        (under_autocast, "dtype=torch.bfloat16"),
+        (lambda model: model.train()(**BATCH), ADVICE),
+        (lambda model: model(**BATCH).logits.sum().backward(), ADVICE),
+        (lambda model: model.resize_token_embeddings(VOCABULARY + 1), ADVICE),
+        (lambda model: model.set_input_embeddings(torch.nn.Embedding(VOCABULARY, 64)), ADVICE),
+        (lambda model: model(inputs_embeds=torch.randn(1, 3, 64)), ADVICE),
+        (lambda model: model(**BATCH, output_hidden_states=True), ADVICE),
+        (lora, ADVICE),
+    ],
+)
+def test_a_use_that_would_ruin_it_raises_and_changes_nothing(model, use, advice):
+    before = outputs(model, BATCH)
+    with pytest.raises(RuntimeError, match=advice):
+        use(model)
+    assert torch.equal(outputs(model.eval(), BATCH), before)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model.lm_head, "weight", model.transformer.wte.weight),
+        lambda model: model.transformer.h.pop(0),
+        lambda model: model.transformer.h.append(model.transformer.h[0]),
+    ],
+)
+def test_an_edit_by_hand_raises_at_the_next_forward_pass(model, edit):
+    edit(model)
+    with pytest.raises(RuntimeError, match=ADVICE):
+        model(**BATCH)
+
+
+def test_tie_weights_leaves_the_output_layer_alone(model):
+    before = outputs(model, BATCH)
+    model.tie_weights()
+    assert torch.equal(outputs(model, BATCH), before)
+
+
+@pytest.mark.parametrize(("made_for", "dtype"), [(None, torch.half), (torch.bfloat16,) * 2])
+def test_it_runs_in_the_type_that_it_was_made_for(made_for, dtype):
+    assert error(converted("gpt2", made_for).to(dtype), "gpt2") < 0.08
+
+
+def test_a_model_in_16_bits_is_converted_as_it_is():
+    model = dyt.calibrate(original("gpt2").bfloat16(), batches("gpt2", 2), method="carrier")
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    assert error(model, "gpt2") < 0.1
+
+
+def test_loading_in_a_narrower_type_or_under_another_head_raises(folders):
+    with pytest.raises(RuntimeError, match=r"dtype=torch\.float16"):
+        dyt.from_pretrained(folders("llama"), dtype=torch.float16)
+    for other in (transformers.GPT2Model, transformers.GPT2ForSequenceClassification):
+        with pytest.raises(ValueError, match="only the class that saved it"):
+            dyt.from_pretrained(folders("gpt2"), model_class=other)
+
+
+def test_with_its_norms_back_it_can_be_edited_trained_and_converted_again(model):
+    dyt.restore_norms(model).resize_token_embeddings(VOCABULARY + 1, mean_resizing=False)
+    adapted = lora(model).train()
+    adapted(**BATCH, labels=BATCH["input_ids"]).loss.backward()
+    model = adapted.merge_and_unload().eval()
+    before = outputs(model, BATCH)
+    dyt.calibrate(model, batches("gpt2"), method="carrier")
+    assert (outputs(model, BATCH) - before).norm() < 0.05 * before.norm()
+
+
+def test_restoring_a_model_with_no_carried_scale_raises():
+    with pytest.raises(ValueError, match="has no carried scale"):
+        dyt.restore_norms(original("gpt2"))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_distillation_brings_it_closer_and_leaves_it_guarded(family):
+    model, teacher = converted(family), original(family)
+    for name, weight in teacher.named_parameters():  # Now the scale that is carried is a poor one.
+        if name.endswith(("0.mlp.c_proj.weight", "0.mlp.down_proj.weight")):
+            direction = next(b for n, b in model.named_buffers() if n.endswith("direction"))
+            matrix = model.get_parameter(name).data
+            matrix = matrix.T if family == "gpt2" else matrix
+            matrix += torch.outer(direction, 4 * matrix[0].median().abs().clamp(min=0.2).expand(matrix.shape[1]))
+    before = error(model, family)
+    dyt.distill(model, teacher, batches(family, 16, seed=2), steps=20)
+    print(before, error(model, family), error(converted(family), family))
+    assert error(model, family) < before
+    with pytest.raises(RuntimeError, match=ADVICE):
+        model(**BATCH).logits.sum().backward()
+
+
+def test_folding_leaves_its_layers_alone_and_says_why():
+    model = converted("gpt2")
+    with pytest.warns(UserWarning, match="its scale is carried"):
+        dyt.fold(model)
+    assert error(model, "gpt2") == error(converted("gpt2"), "gpt2")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "torch"])
+def test_it_compiles_into_one_graph(family):
+    model, batch = converted(family), batches(family, 1)[0]
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(outputs(compiled, batch), outputs(model, batch), atol=2e-3, rtol=0)
