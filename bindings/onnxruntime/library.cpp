@@ -115,6 +115,12 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
                                std::to_string(DYT_ORT_API_VERSION) + " or newer, but this is " +
                                base->GetVersionString());
     }
+    // A session refuses options that hold the domain twice, and they cannot be asked for it.
+    const char* mark = "dyt.registered";
+    int is_registered = 0;
+    check(api, api.HasSessionConfigEntry(options, mark, &is_registered));
+    if (is_registered != 0) return;
     check(api, api.AddCustomOpDomain(options, domain_for(api)));
+    check(api, api.AddSessionConfigEntry(options, mark, "1"));
   });
 }

@@ -6,14 +6,15 @@ Saved folders import `target_for` from here, so both names are part of the store
 from __future__ import annotations
 
 import copy
+import os
 from typing import Any
 
 from dyt.hub.checkpoint import Checkpoint, library
 from dyt.hub.description import ADVICE, KEY, validate
-from dyt.hub.loading import from_pretrained
+from dyt.hub.loading import from_pretrained, read_config
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import ONLY_ITS_CLASS
-from dyt.hub.transformers_loading import convert
+from dyt.hub.transformers_loading import CONVERTS, convert
 from dyt.hub.transformers_names import AutoTarget
 from dyt.hub.transformers_saving import remember_owners, remove_marks
 
@@ -58,12 +59,31 @@ class _Model(AutoTarget):
 
 
 @wraps_library("transformers.modeling_utils", "PreTrainedModel.from_pretrained")
-def _load_concrete_class(load: Wrapper, model_class: type, *args: Any, **options: Any) -> Any:
-    """A concrete class ignores `auto_map`, and sentence-transformers calls one for a T5."""
-    try:
-        return load(model_class, *args, **options)
-    except ValueError as error:
-        if ADVICE not in str(error) or not options.get("trust_remote_code"):
-            raise
-    path = args[0] if args else options.pop("pretrained_model_name_or_path")
+def _load_concrete_class(
+    load: Wrapper, model_class: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+) -> Any:
+    """A concrete class ignores `auto_map`, and sentence-transformers calls one for a T5.
+
+    The guards in config.json would stop it, but not if it is given another config.
+    """
+    path = pretrained_model_name_or_path
+    if path is None or CONVERTS in vars(model_class):
+        return load(model_class, path, *args, **options)
+    if not _is_converted(path, options):
+        try:
+            return load(model_class, path, *args, **options)
+        except ValueError as error:  # The config was not in the cache, or is an adapter's base's.
+            if ADVICE not in str(error):
+                raise
+    if not options.get("trust_remote_code"):
+        raise ValueError(f"{path}: {ADVICE}, or pass trust_remote_code=True")
     return from_pretrained(path, model_class=model_class, **options)
+
+
+def _is_converted(path: Any, options: dict[str, Any]) -> bool:
+    """This runs for every model that the process loads, so it downloads nothing."""
+    place = {name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options}
+    try:
+        return KEY in read_config(os.fspath(path), place | {"local_files_only": True})
+    except (OSError, ValueError):
+        return False

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -18,13 +18,14 @@ Wrapper = Callable[..., Any]
 _WRAPPERS: dict[str, dict[str, Wrapper]] = {}
 
 
-def wraps_library(module: str, name: str) -> Callable[[Wrapper], Wrapper]:
-    """A decorator. Calls of `module.name` go to the function, with the original put in front."""
+def wraps_library(module: str, *names: str) -> Callable[[Wrapper], Wrapper]:
+    """A decorator. Calls of these functions go to the decorated one, with the original first."""
 
     def register(wrapper: Wrapper) -> Wrapper:
-        _WRAPPERS.setdefault(module, {})[name] = wrapper
-        if module in sys.modules:
-            _wrap(sys.modules[module], name, wrapper)
+        for name in names:
+            _WRAPPERS.setdefault(module, {})[name] = wrapper
+            if module in sys.modules:
+                _wrap(sys.modules[module], name, wrapper)
         return wrapper
 
     return register
@@ -35,6 +36,8 @@ def _wrap(module: ModuleType, name: str, wrapper: Wrapper) -> None:
     owner = getattr(module, holder, None) if holder else module
     if owner is None or (found := vars(owner).get(name)) is None:
         return  # A version that dyt does not support must still import.
+    if holder and owner.__name__ != holder:
+        return  # An alias of a class that is wrapped under its own name.
     original = getattr(found, "__func__", found)
 
     @functools.wraps(original)
@@ -50,7 +53,10 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _WRAPPERS else None
+        if name not in _WRAPPERS:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 

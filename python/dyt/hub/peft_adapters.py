@@ -31,6 +31,12 @@ def mark_loaded(model: nn.Module) -> None:
     vars(model)[_LOADED] = True
 
 
+def mark_changed(model: nn.Module) -> None:
+    """Notes that the folder from which the model came has other layers than it has now."""
+    for module in model.modules():
+        vars(module).pop(_LOADED, None)
+
+
 def base_of(adapter: Checkpoint, settings: dict[str, Any], options: dict[str, Any]) -> Checkpoint:
     """The adapter's base model. `options` is changed so that loading it adds the adapter."""
     if not (name := settings.get(BASE)) or name == _NO_BASE:

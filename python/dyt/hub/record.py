@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from dyt.hub.description import KEY
-from dyt.hub.state_dicts import accept_more_layers
+from dyt.hub.peft_adapters import mark_changed
+from dyt.hub.state_dicts import add_state_dict_hooks
 from dyt.hub.transformers_saving import is_transformers_model, remember_owners
 from dyt.surgery.replacement import refuse_if_distributed, swap
 
@@ -29,7 +30,8 @@ def replace_norms(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
 def update_records(model: nn.Module) -> None:
     """Prepares the ways to save and load that bypass `save_pretrained`, which needs no notice."""
     remember_owners(model)
-    accept_more_layers(model)
+    add_state_dict_hooks(model)
+    mark_changed(model)
 
 
 def unshare_configs(model: nn.Module) -> None:

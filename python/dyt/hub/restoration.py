@@ -12,7 +12,7 @@ from torch import nn
 from dyt.analysis.norms import nearest_parameter
 from dyt.analysis.recognition import Recogniser, narrows_dtype
 from dyt.hub.checkpoint import Checkpoint, Stored
-from dyt.hub.description import VERSION, Record, map_strings, names_in, renamed
+from dyt.hub.description import KEY, VERSION, Record, describe, map_strings, names_in, renamed
 from dyt.layer import DyT
 from dyt.surgery import carried, carrier_guard, embedding_scale
 from dyt.surgery.added_bias import add_bias, takes_bias
@@ -121,7 +121,12 @@ class Restoration:
             return paths.get(text, f"{paths[owner]}.{parameter}" if owner in paths else text)
 
         part, layout = norms[entry["part"]], map_strings(entry["layout"], current)
-        carried.attach(part, layout, {path: norms[prefix + path] for path in paths.values()})
+        originals = {
+            name: _original(norms[prefix + name], stream)
+            for stream in layout["streams"]
+            for name in stream["norms"]
+        }
+        carried.attach(part, layout, originals)
         self.layouts[part] = layout
 
     def keys_of_added_tensors(self) -> dict[torch.Tensor, list[str]]:
@@ -140,6 +145,26 @@ class Restoration:
                 scale.settle()
         for part, layout in self.layouts.items():
             carrier_guard.guard(part, layout)
+        add_record_hook(self.model)
+
+
+def add_record_hook(model: nn.Module) -> None:
+    if _note_record not in model._state_dict_hooks.values():
+        model.register_state_dict_post_hook(_note_record)
+
+
+def _note_record(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """The weights alone do not say which layers read and write a carried scale."""
+    if carried.layouts_in(model):
+        metadata[KEY] = describe(model)
+
+
+def _original(replaced: nn.Module, stream: carried.StreamLayout) -> nn.Module:
+    """The norm for `dyt.restore_norms`. A model that `dyt.convert` changed has lost its own."""
+    if not isinstance(replaced, DyT):
+        return replaced
+    kind = nn.LayerNorm if stream["centred"] else nn.RMSNorm
+    return kind(list(replaced.normalized_shape), eps=stream["eps"], device="meta")
 
 
 def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
@@ -154,7 +179,8 @@ def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
         dtype=like.dtype,
     )
     layer.start_at(entry["init_alpha"], entry["init_weight"])
-    layer.narrows_dtype = narrows_dtype(norm, layer.normalized_shape)
+    narrows = norm.narrows_dtype if isinstance(norm, DyT) else None
+    layer.narrows_dtype = narrows or narrows_dtype(norm, layer.normalized_shape)
     return layer.train(norm.training)
 
 

@@ -1,6 +1,6 @@
-"""Lets a converted model load a state dict in which more of its norms are DyT layers.
+"""Lets a model that `dyt.convert` changed load the state dict of one that was calibrated.
 
-`dyt.calibrate` takes query/key norms and stems, which `dyt.convert` leaves.
+`dyt.calibrate` also takes query/key norms and stems, and may give the streams a carried scale.
 """
 
 from __future__ import annotations
@@ -9,26 +9,59 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dyt.hub.restoration import Restoration, infer
+from dyt.hub.description import KEY, Record, validate
+from dyt.hub.restoration import Restoration, add_record_hook, infer, located
 from dyt.layer import DyT
+from dyt.surgery.carried import BASIS, layouts_in
 
-_MARK = "_dyt_accepts_layers"
+_PENDING = "_dyt_restoration"
 
 
-def accept_more_layers(model: nn.Module) -> None:
-    if _MARK not in vars(model):
-        vars(model)[_MARK] = True
+def add_state_dict_hooks(model: nn.Module) -> None:
+    """Pickled models name these hooks, so they must keep their names."""
+    add_record_hook(model)
+    if _finish not in model._load_state_dict_post_hooks.values():
         model.register_load_state_dict_pre_hook(_add_stored_layers)
+        model.register_load_state_dict_post_hook(_finish)
 
 
-def _add_stored_layers(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _add_stored_layers(
+    model: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    if layouts_in(model):
+        return
+    shapes = {
+        key.removeprefix(prefix): tuple(value.shape)
+        for key, value in state.items()
+        if key.startswith(prefix) and isinstance(value, Tensor)
+    }
+    if any(f".{BASIS}." in key for key in shapes):
+        vars(model)[_PENDING] = _with_carried_scale(model, metadata.get(KEY))
+        return
     squashes = {module.squash for module in model.modules() if isinstance(module, DyT)}
-    if len(squashes) == 1:
-        shapes = {
-            key.removeprefix(prefix): tuple(value.shape)
-            for key, value in state.items()
-            if key.startswith(prefix) and isinstance(value, Tensor)
-        }
-        record = infer(model, shapes, *squashes)
-        if record["layers"]:
-            Restoration(model, record | {"embedding_scales": {}})
+    if len(squashes) == 1 and (record := infer(model, shapes, *squashes))["layers"]:
+        Restoration(model, record | {"embedding_scales": {}})
+
+
+def _with_carried_scale(model: nn.Module, record: Record | None) -> Restoration:
+    if record is None:
+        raise RuntimeError(
+            "this state dict has a carried scale, but has lost the metadata that describes it, as "
+            "happens in a safetensors file or a new dict. Save model.state_dict() with torch.save, "
+            'or load this one after dyt.calibrate(model, batches, method="carrier")'
+        )
+    validate(record, "the state dict")
+    record = located(record, model, str, is_whole=True)
+    # A carried scale changes a table and the output layer that was tied to it in different ways.
+    seen: set[Tensor] = set()
+    for module in model.modules():
+        for name, values in list(module.named_parameters(recurse=False)):
+            if values in seen:
+                setattr(module, name, nn.Parameter(values.detach().clone(), values.requires_grad))
+            seen.add(values)
+    return Restoration(model, record)
+
+
+def _finish(model: nn.Module, _: Any) -> None:
+    if restoration := vars(model).pop(_PENDING, None):
+        restoration.finish()

@@ -14,9 +14,10 @@ from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
 from dyt.hub.description import KEY, Record
 from dyt.hub.peft_adapters import mark_loaded
 from dyt.hub.restoration import ONLY_ITS_CLASS, Restoration, infer_for, located, require_all_weights
-from dyt.hub.transformers_names import key_renamer, with_special_floats
+from dyt.hub.transformers_names import key_renamer, require_version_5, with_special_floats
 from dyt.hub.transformers_saving import remember_owners, remove_marks
 
+CONVERTS = "_dyt_converts"  # Marks a class whose `from_pretrained` puts the DyT layers in.
 # Parts of a base model that only some heads make it build.
 _OPTIONAL = re.compile(r"\b(pooler|mask_token|masked_spec_embed)\b")
 _NO_CHANGE_OF_MODEL = {"_name_or_path", "architectures", "dtype", "transformers_version"}
@@ -30,6 +31,7 @@ def load(
     options: dict[str, Any],
 ) -> Any:
     """`settings` is config.json, without the keys that could make the library run code."""
+    require_version_5()
     record = settings.pop(KEY, None)
     remove_marks(settings)
     stored = checkpoint.tensors("model", options.get("variant"), has_record=record is not None)
@@ -67,7 +69,8 @@ def load(
         return model
 
     # The subclass only lends its loader: the model is of the real class.
-    loader: Any = type(base.__name__, (base,), {"__new__": build, "__module__": base.__module__})
+    members = {"__new__": build, "__module__": base.__module__, CONVERTS: True}
+    loader: Any = type(base.__name__, (base,), members)
     options.setdefault("use_kernels", False)  # Kernels from the Hub are remote code.
     options.update(passed, use_safetensors=True, trust_remote_code=trust_remote_code)
     model, report = loader.from_pretrained(

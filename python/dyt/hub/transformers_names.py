@@ -15,14 +15,21 @@ from torch import nn
 from dyt.hub.checkpoint import library
 
 
+def require_version_5() -> None:
+    if (version := library("transformers").__version__).startswith("4."):
+        raise ImportError(
+            f"loading a model with DyT layers needs transformers 5, but this is {version}: "
+            "pip install --upgrade transformers"
+        )
+
+
 def names_in_file(model: nn.Module, paths: list[str]) -> dict[str, str]:
     """What `save_pretrained` will call each of these modules."""
-    loading = library("transformers.core_model_loading")
     probes = {f"{path}.alpha": torch.tensor([i], device="cpu") for i, path in enumerate(paths)}
     names = dict(zip(paths, paths, strict=True))
     try:
-        stored = loading.revert_weight_conversion(model, probes)
-    except Exception:  # A rule splits or joins one's tensors. Loading also tries the plain paths.
+        stored = library("transformers.core_model_loading").revert_weight_conversion(model, probes)
+    except Exception:  # Version 4, or a rule that joins tensors. Loading tries the plain paths too.
         return names
     return names | {
         paths[int(index)]: key.removesuffix(".alpha")

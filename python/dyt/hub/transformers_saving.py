@@ -27,6 +27,7 @@ from dyt.hub.auto_classes import target_for
 def __getattr__(name):
     return target_for(name)
 '''
+_CONFIG_CLASSES = ("PreTrainedConfig", "PretrainedConfig")  # in versions 5 and 4
 _NOTICE_KEY = "dyt_notice"
 _NOTICE = (
     f"{ADVICE}, or with an Auto class and trust_remote_code=True. Both need transformers 5 and "
@@ -71,7 +72,7 @@ def _is_stub(reference: object) -> bool:
 
 
 def _is_config(value: Any) -> bool:
-    return comes_from(value, "transformers", "PreTrainedConfig")
+    return any(comes_from(value, "transformers", name) for name in _CONFIG_CLASSES)
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -100,7 +101,7 @@ def _save_model(save: Wrapper, model: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-@wraps_library("transformers.configuration_utils", "PreTrainedConfig.to_json_file")
+@wraps_library("transformers.configuration_utils", *(f"{c}.to_json_file" for c in _CONFIG_CLASSES))
 def _save_config(save: Wrapper, config: Any, json_file_path: Any, use_diff: bool = True) -> None:
     owner, renames = _OWNERS.get(config, _NO_OWNER)
     record = None if (model := owner()) is None else describe(model)
