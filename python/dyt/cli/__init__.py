@@ -12,6 +12,7 @@ from dyt.cli.evaluate.command import evaluate
 from dyt.cli.export.command import export
 from dyt.cli.info import info
 from dyt.cli.probe import probe
+from dyt.cli.rank import rank
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -35,6 +36,7 @@ app.command()(data)
 app.command()(probe)
 app.command()(convert)
 app.command("eval")(evaluate)
+app.command()(rank)
 app.command()(export)
 app.command()(bench)
 app.command()(info)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from dyt.data.datasets import Dataset, Inputs, Labelled, Media, RunningText, Tex
 _CPU_BATCH = (512, 4)
 _GPU_BATCH = (4096, 32)
 _TRANSCRIPT_TOKENS = 32
+_CALIBRATION_BATCHES, _CALIBRATION_CLIPS = 8, 32
 
 
 def open_inputs(
@@ -82,6 +84,11 @@ def dataset_of(subject: Subject, found: Found | None) -> Dataset:
     if subject.model.config.is_encoder_decoder and decodes:
         dataset = _WithDecoder(dataset, subject.model)
     return dataset
+
+
+def calibration_batches(subject: Subject, dataset: Dataset, seed: int) -> list[Inputs]:
+    count = _CALIBRATION_CLIPS if subject.modality == "audio" else _CALIBRATION_BATCHES
+    return list(itertools.islice(dataset.stream(seed), count))
 
 
 def describe_data(data: Path | None) -> str:

@@ -179,9 +179,9 @@ def _load(source: Source, device: torch.device, copies: float) -> Subject:
     else:
         model, weights = load_weights(source, model_class, config)
     commit = _config_file(source).parent.name
-    origin = (None, None) if Path(source.name).is_dir() else (source.name, commit)
+    hub_id, revision = (None, None) if Path(source.name).is_dir() else (source.name, commit)
     parts = (preprocessor, processor, files, modules)
-    return Subject(model.to(device).eval(), modality, *parts, *origin, weights)
+    return Subject(model.to(device).eval(), modality, *parts, hub_id, revision, weights)
 
 
 def _config_file(source: Source) -> Path:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+POOR_STATUS = 3
+
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a local folder.")
 ]

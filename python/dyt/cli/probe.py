@@ -26,14 +26,25 @@ def probe(
         Path | None,
         typer.Option("--output", "-o", help="A folder for the JSON, figures and HTML report."),
     ] = None,
-    batches: Annotated[int, typer.Option(min=1, help="The most batches to look at.")] = 32,
+    batches: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            help="The most batches to look at: on a CPU, of 512 tokens, 4 pictures or a clip.",
+        ),
+    ] = 32,
     column: options.Column = None,
     encoding: options.Encoding = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show the curve of each norm in a trained model, and how well each squash fits it."""
+    """Show the curve of each norm in a trained model, and how well each squash fits it.
+
+    Of a converted model, it shows how saturated each DyT is. The folder gets report.html, which
+    holds all figures and needs no other file, probe.json, and the figures as PNG. Tokens of --data
+    are shown by their position only.
+    """
     with one_line_errors(), contextlib.ExitStack() as stack:
         from dyt.cli.workspace import Workspace
 

@@ -84,7 +84,7 @@ def usual_modality(path: Path) -> str:
     files = list(walk(path))
     kinds = Counter(filter(None, map(modality_of, files))) or Counter(["text"])
     if set(kinds) == {"text"} and (tables := [f for f in files if f.suffix.lower() in ARROW]):
-        row = next(Reader().records(tables[0]), {})
+        row: dict[str, Any] = next(Reader().records(tables[0]), {})
         for cell in row.values():
             if isinstance(cell, dict) and cell.get("bytes"):
                 return "image" if _is_picture(cell["bytes"]) else "audio"

@@ -26,6 +26,8 @@ class Estimate:
 
 
 def quartiles(samples: Sequence[float]) -> Estimate:
+    if len(samples) == 1:
+        return Estimate(samples[0], samples[0], samples[0])
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
     return Estimate(median, low, high)
 
@@ -62,12 +64,21 @@ def _seconds(job: Job, calls: int, clock: Clock) -> float:
 
 
 def interleave(
-    jobs: Mapping[str, Job], rounds: int, clock: Clock = time.perf_counter
+    jobs: Mapping[str, Job],
+    rounds: int,
+    clock: Clock = time.perf_counter,
+    seconds: float = math.inf,
 ) -> dict[str, list[float]]:
-    """Seconds a call for each job in each round. The order changes from round to round."""
+    """Seconds a call for each job in each round. The order changes from round to round.
+
+    No round starts after `seconds`. If the warm-up takes that long, it counts as the only round.
+    """
+    deadline = clock() + seconds
+    warm_up = {name: [_seconds(job, 1, clock)] for name, job in jobs.items()}
+    if clock() > deadline:
+        return warm_up
     calls = {}
     for name, job in jobs.items():
-        job()
         once = _seconds(job, 1, clock)
         if once < _BATCH_SECONDS / 10:
             once = _seconds(job, 10, clock)
@@ -83,6 +94,8 @@ def interleave(
                 if calls[name] > 1:
                     jobs[name]()  # brings its data back into the cache
                 samples[name].append(_seconds(jobs[name], calls[name], clock))
+            if clock() > deadline:
+                break
     finally:
         if collecting:
             gc.enable()

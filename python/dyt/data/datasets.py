@@ -58,14 +58,14 @@ class Dataset(ABC):
 
 
 def split(items: Iterable[str], most: int, what: str) -> tuple[list[str], list[str]]:
-    """The distinct items to fit on, and a tenth to hold out.
+    """The distinct items to fit on, and a tenth to hold out: of few, a third or 10.
 
     They are ordered by their hashes, so that few change sides when others come or go.
     """
     distinct = sorted(set(items), key=lambda item: digest(item.encode()))
     if len(distinct) < 2:
         raise DataError(f"the data has only one {what}, so none can be held out; pass more")
-    count = min(max(len(distinct) // 10, 1), most)
+    count = min(max(len(distinct) // 10, min(len(distinct) // 3, 10), 1), most)
     return distinct[count:], distinct[:count]
 
 

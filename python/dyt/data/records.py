@@ -74,8 +74,8 @@ class Reader:
                 if batch is None or (left := self._left - batch.nbytes) < 0:
                     raise DataError(f"{path} {TOO_LARGE}")
                 self._left = left
-                for start in range(0, len(batch), 256):
-                    yield from batch.slice(start, 256).to_pylist()
+                for row in range(0, len(batch), 256):
+                    yield from batch.slice(row, 256).to_pylist()
 
 
 def _lines(text: TextIO, path: Path) -> Iterator[str]:

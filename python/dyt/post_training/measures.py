@@ -48,7 +48,7 @@ def ratio(
 
 def accuracy(original: list[int], converted: list[int], labels: list[int]) -> Scored:
     hits = [[int(a == b) for a, b in zip(c, labels, strict=True)] for c in (original, converted)]
-    figures = ratio(*hits)
+    figures = ratio(hits[0], hits[1])
     # Resampling sees no doubt where all examples are alike.
     for side, row in zip(("original", "converted"), hits, strict=True):
         interval = (

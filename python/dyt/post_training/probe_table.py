@@ -1,4 +1,4 @@
-"""A probe's results as a table."""
+"""A probe's results as tables."""
 
 from __future__ import annotations
 
@@ -8,6 +8,20 @@ from dyt.common.tables import Table
 
 if TYPE_CHECKING:
     from dyt.post_training.probing import Probe
+
+
+def probe_tables(probe: Probe) -> list[Table]:
+    tables = ((probe.norms, probe_table), (probe.dyts, saturation_table))
+    return [table(probe) for rows, table in tables if rows]
+
+
+def saturation_table(probe: Probe) -> Table:
+    rows = [
+        [name, f"{x.alpha:.3g}", f"{x.std:.3g}", f"{x.saturated:.2%}", f"{x.peak:.3g}"]
+        for name, x in probe.dyts.items()
+    ]
+    note = "saturated: the share of inputs with |alpha * x + shift| > 2. peak: its largest value."
+    return Table(["DyT", "alpha", "input's std", "saturated", "peak"], rows, ["", note])
 
 
 def probe_table(probe: Probe) -> Table:

@@ -21,13 +21,16 @@ from dyt.analysis.batches import (
     looking,
     run_watched,
     sent_to,
+    token_rows,
     watching,
 )
 from dyt.analysis.norms import Norm, find_norms
-from dyt.analysis.padding import Padding, RealTokens
+from dyt.analysis.padding import Layer, Padding, RealTokens
+from dyt.layer import DyT
 from dyt.ops.formula import SQUASHES
 from dyt.post_training import curves
-from dyt.post_training.probe_table import probe_table
+from dyt.post_training.probe_table import probe_tables
+from dyt.post_training.saturation import Saturation, SaturationMeter
 
 FORMAT_VERSION = 1
 _SAMPLE_TOKENS = 48
@@ -96,6 +99,7 @@ class Probe(Sequence[NormCurve]):
 
     norms: list[NormCurve]
     skipped: dict[str, str]  # the norms with no curve, and why
+    dyts: dict[str, Saturation] = field(default_factory=dict)
 
     @overload
     def __getitem__(self, index: int | str) -> NormCurve: ...
@@ -110,7 +114,7 @@ class Probe(Sequence[NormCurve]):
         return len(self.norms)
 
     def __str__(self) -> str:
-        return str(probe_table(self))
+        return "\n\n".join(map(str, probe_tables(self)))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the samples, ready for `json.dump`."""
@@ -122,6 +126,7 @@ class Probe(Sequence[NormCurve]):
             "version": FORMAT_VERSION,
             "norms": [{k: v for k, v in norm.items() if k != "sample"} for norm in norms],
             "skipped": self.skipped,
+            "dyts": [dataclasses.asdict(layer) for layer in self.dyts.values()],
         }
 
 
@@ -129,18 +134,24 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     """Measures each LayerNorm's and RMSNorm's output against its input, and fits every squash.
 
     The model is left as it was. It runs in eval mode, once on each batch, and memory does not grow
-    with the number of batches. Padding is left out where a batch has a mask.
+    with the number of batches. Padding is left out where a batch has a mask. Of a converted model
+    it measures how saturated each DyT is.
 
     Args:
         model: Any module.
         batches: Dicts of keyword arguments for the model.
 
     Returns:
-        Each norm's curve, in order of execution and by name. It prints as a table.
+        Each norm's curve, in order of execution and by name. It prints as a table. A curve has
+        `alpha`, `inverse_std`, `line_error`, `sigma`, `extreme_channels`, and `fits` by squash,
+        each with `alpha`, `gain`, `offset`, `error`, `saturated` and `bend`. The attribute `dyts`
+        has each DyT by name: its `alpha`, its input's `std`, the share of that input that is
+        `saturated` (`abs(alpha * x + shift) > 2`), and the `peak` of that value. `to_dict()` gives
+        the JSON.
 
     Raises:
         TypeError: `batches` does not give dicts.
-        ValueError: The model has no such norm, or a norm's input is not finite.
+        ValueError: The model has no such norm and no DyT, or a layer's input is not finite.
 
     Examples:
         >>> import torch, dyt
@@ -152,21 +163,31 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     remaining = checked(batches)
     first = next(remaining)
     norms = find_norms(model, sent_to(model, few_examples(first, torch.arange(1))))
-    watchers = {norm.module: _Watcher(norm) for norm in norms if _has_curve(norm)}
-    if not watchers:
-        raise ValueError(f"{type(model).__name__} has no LayerNorm or RMSNorm to probe")
+    watchers = {norm.module: _Watcher(norm) for norm in norms if norm.can_be_fitted}
+    layers: dict[nn.Module, Layer] = {module: each.norm for module, each in watchers.items()}
+    meters: dict[nn.Module, SaturationMeter] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, DyT):
+            layers[module], meters[module] = module, SaturationMeter(name, module)
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no LayerNorm or RMSNorm to probe, and no DyT")
 
     def see(batch: Batch, real: RealTokens, call: Call, x: Tensor) -> None:
-        watcher = watchers[call[0]]
-        watcher.see(x, real(call, tuple(curves.tokens_of(watcher.norm, x).shape[:-1])), batch)
+        layer = layers[call[0]]
+        if watcher := watchers.get(call[0]):
+            watcher.see(x, real(call, tuple(curves.tokens_of(watcher.norm, x).shape[:-1])), batch)
+        else:
+            tokens = token_rows(x, layer.normalized_shape, layer.channels_first)
+            meters[call[0]].see(tokens, real(call, tuple(tokens.shape[:-1])))
 
-    padding = Padding(model, {module: watcher.norm for module, watcher in watchers.items()})
+    padding = Padding(model, layers)
     for batch in itertools.chain([first], remaining):
-        with looking(model), watching(watchers, functools.partial(see, batch, padding.of(batch))):
+        with looking(model), watching(layers, functools.partial(see, batch, padding.of(batch))):
             run_watched(model, batch)
 
     seen = [watcher.result() for watcher in watchers.values() if watcher.tokens]
-    if not seen:
+    dyts = [meter.result() for meter in meters.values() if meter.tokens]
+    if not (seen or dyts):
         raise ValueError("no token reached a norm: the batches are all padding, or empty")
     names = {curve.name for curve in seen}
     skipped = {
@@ -174,11 +195,7 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
         for norm in norms
         if norm.name not in names
     }
-    return Probe(seen, skipped)
-
-
-def _has_curve(norm: Norm) -> bool:
-    return norm.can_be_fitted
+    return Probe(seen, skipped, {layer.name: layer for layer in dyts})
 
 
 class _Watcher:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, run, sent_to
 from dyt.analysis.outputs import Output, divergence, read_output
 from dyt.common.modes import evaluating
+from dyt.post_training.measures import MIN_EXAMPLES, library
 
 Embed = Callable[[Any, Batch], Tensor]
 
 HIGHER_IS_BETTER = ("cosine", "agreement")
 # For each kind of output, the measure that decides, and where "close" and "fair" end.
-_LIMITS = {"cosine": (0.99, 0.95), "divergence": (0.1, 0.3), "relative_error": (0.05, 0.2)}
+LIMITS = {"cosine": (0.99, 0.95), "divergence": (0.1, 0.3), "relative_error": (0.05, 0.2)}
 _WORST_SHOWN = 3
 _CHARACTERS_SHOWN = 80
 _KAPPA_MARGIN = 0.1
@@ -32,7 +34,7 @@ def compare(
     embed: Embed | None = None,
     next_token: bool = False,
 ) -> dict[str, Any]:
-    """Each measure's mean and worst case, as JSON. A value that is not finite becomes None.
+    """Each measure's mean, its interval and its worst case, as JSON: None where not finite.
 
     `embed` makes one embedding an example from a model's output and its batch, in place of the
     mean over tokens. The result's "worst_examples" quotes the examples, so it must not be shared.
@@ -113,13 +115,32 @@ def _worst_first(name: str, values: list[float]) -> list[int]:
     )
 
 
-def _summary(name: str, values: list[float]) -> dict[str, float | None]:
+def _summary(name: str, values: list[float]) -> dict[str, Any]:
     order = _worst_first(name, values)
     return {
         "mean": _finite(sum(values) / len(values)),
+        "interval": _interval(name, values),
         "median": _finite(values[order[len(order) // 2]]),
         "worst": _finite(values[order[0]]),
     }
+
+
+def _interval(name: str, values: list[float]) -> list[float] | None:
+    """Student's 95% interval of the mean, which unlike a bootstrap widens on few examples."""
+    if len(values) < 2 or not all(map(math.isfinite, values)):
+        return None
+    mean, error = statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values))
+    margin = error * float(library("scipy.special").stdtrit(len(values) - 1, 0.975))
+    least = -1 if name == "cosine" else -math.inf if name == "loss_gap" else 0
+    most = 1 if name in HIGHER_IS_BETTER else math.inf
+    return [max(mean - margin, least), min(mean + margin, most)]
+
+
+def distance(measure: str, value: float | None) -> float:
+    """How far a value of the measure is from the original: 0 at best."""
+    if value is None or not math.isfinite(value):
+        return math.inf
+    return 1 - value if measure in HIGHER_IS_BETTER else value
 
 
 def _finite(value: float) -> float | None:
@@ -130,26 +151,33 @@ def best(stages: dict[str, dict[str, Any]]) -> str:
     """The name of the result of `compare` that is nearest to the original; of equals, the first."""
     measure = next(iter(stages.values()))["measure"]
 
-    def distance(stage: str) -> float:
-        mean = stages[stage]["measures"][measure]["mean"]
-        return math.inf if mean is None else 1 - mean if measure in HIGHER_IS_BETTER else mean
+    def gap(stage: str) -> float:
+        return distance(measure, stages[stage]["measures"][measure]["mean"])
 
-    names = [name for name in stages if distance(name) < math.inf] or list(stages)
-    if measure == "divergence" and min(map(distance, names)) > _LIMITS[measure][0]:
+    names = [name for name in stages if gap(name) < math.inf] or list(stages)
+    if measure == "divergence" and min(map(gap, names)) > LIMITS[measure][0]:
         # Among models that are far off, one that always gives the same answer may diverge least.
         limit = max(stages[name]["kappa"] for name in names) - _KAPPA_MARGIN
         names = [name for name in names if stages[name]["kappa"] >= limit]
-    return min(names, key=distance)
+    return min(names, key=gap)
 
 
 def verdict(quality: dict[str, Any]) -> str:
-    """ "close", "fair" or "poor". A good mean is not close if one example is far off."""
+    """One of close, fair, poor and undecided. Praise must hold for the whole interval.
+
+    A good mean is not close if one example is far off. A few examples can show only failure.
+    """
     name = quality["measure"]
     figures = quality["measures"][name]
-    if figures["mean"] is None or figures["worst"] is None:
-        return "poor"
     close, fair, mean, worst = (
-        1 - value if name in HIGHER_IS_BETTER else value
-        for value in (*_LIMITS[name], figures["mean"], figures["worst"])
+        distance(name, value) for value in (*LIMITS[name], figures["mean"], figures["worst"])
     )
-    return "close" if mean <= close and worst <= 2 * fair else "fair" if mean <= fair else "poor"
+    ends = [distance(name, end) for end in figures["interval"] or ()] or [0, math.inf]
+    at_best, at_worst = sorted(ends)
+    if worst == math.inf or at_best > fair:
+        return "poor"
+    if quality["examples"] < MIN_EXAMPLES:
+        return "undecided"
+    if at_worst <= fair:
+        return "close" if at_worst <= close and worst <= 2 * fair else "fair"
+    return "poor" if mean > fair else "undecided"

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +11,12 @@ from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch, device_of, run, run_watched
 from dyt.common.modes import evaluating
+from dyt.common.timing import Clock, Job, clock_for, interleave, quartiles
 from dyt.layer import DyT
 from dyt.post_training.curves import first_input
 
-_MAX_ROUNDS = 201
-_SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.03, 2, 2
+_ROUNDS = 9
+_SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.08, 3, 2
 
 
 def time_both(original: nn.Module, converted: nn.Module, batch: Batch) -> dict[str, Any]:
@@ -26,15 +25,16 @@ def time_both(original: nn.Module, converted: nn.Module, batch: Batch) -> dict[s
     On a slow or busy machine there are fewer rounds, down to one, and later layers are left out.
     """
     names = [name for name, module in converted.named_modules() if isinstance(module, DyT)]
-    race = functools.partial(_race, device_of(original))
+    clock = clock_for(device_of(original))
+    race = functools.partial(_race, clock)
     with evaluating(original, converted), torch.no_grad():
         inputs, layers = _inputs(original, names, batch), []
-        deadline = time.perf_counter() + _SECONDS_FOR_LAYERS
+        deadline = clock() + _SECONDS_FOR_LAYERS
         for name, x in inputs.items():
             calls = (functools.partial(m.get_submodule(name), x) for m in (original, converted))
             times = race(*calls, seconds=_SECONDS_A_LAYER)
             layers.append({"name": name, "shape": list(x.shape), **times})
-            if time.perf_counter() > deadline:
+            if clock() > deadline:
                 break
         calls = (functools.partial(run, model, batch) for model in (original, converted))
         whole = race(*calls, seconds=_SECONDS_FOR_WHOLE)
@@ -55,25 +55,7 @@ def _inputs(model: nn.Module, names: list[str], batch: Batch) -> dict[str, Tenso
     return inputs
 
 
-def _race(
-    device: torch.device, norm: Callable[[], object], dyt: Callable[[], object], *, seconds: float
-) -> dict[str, Any]:
-    """The two take turns, and turns at going first, so that drift and caches favour neither."""
-    calls = {"norm": norm, "dyt": dyt}
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    deadline = time.perf_counter() + seconds
-    for turn in range(_MAX_ROUNDS + 1):
-        for name in sorted(calls, reverse=turn % 2 == 0):
-            start = time.perf_counter()
-            calls[name]()
-            if device.type != "cpu":
-                torch.accelerator.synchronize()
-            times[name].append(time.perf_counter() - start)
-        if time.perf_counter() > deadline:
-            break
-    return {name: _quartiles(values[1:] or values) for name, values in times.items()}  # warmed up
-
-
-def _quartiles(values: list[float]) -> dict[str, float]:
-    quartiles = torch.tensor(values).quantile(torch.tensor([0.25, 0.5, 0.75]))
-    return dict(zip(("q1", "median", "q3"), quartiles.tolist(), strict=True))
+def _race(clock: Clock, norm: Job, dyt: Job, *, seconds: float) -> dict[str, Any]:
+    samples = interleave({"norm": norm, "dyt": dyt}, _ROUNDS, clock, seconds)
+    estimates = {name: quartiles(values) for name, values in samples.items()}
+    return {name: {"q1": e.low, "median": e.median, "q3": e.high} for name, e in estimates.items()}

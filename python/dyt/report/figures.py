@@ -6,6 +6,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import matplotlib
 import torch
@@ -109,6 +110,42 @@ def depth_figure(probe: Probe, title: str) -> Figure:
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(fontsize=8)
     figure.suptitle(_plain(title))
+    return figure
+
+
+def saturation_figure(probe: Probe, title: str) -> Figure:
+    figure = Figure(figsize=(12.5, 3.6), layout="constrained")
+    shares, peaks = figure.subplots(1, 2)
+    layers, depths = probe.dyts.values(), range(1, len(probe.dyts) + 1)
+    shares.bar(depths, [100 * layer.saturated for layer in layers])
+    shares.set(title="saturated inputs, %", ylim=(0, None))
+    peaks.plot(depths, [layer.peak for layer in layers], "o-", markersize=4)
+    peaks.axhline(2, color=_GREY)
+    peaks.set(title="the largest |alpha * x + shift|; past the line it saturates", ylim=(0, None))
+    for axes in (shares, peaks):
+        axes.set_xlabel("DyT, in the table's order")
+        axes.locator_params(axis="x", integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(_plain(title))
+    return figure
+
+
+def history_figure(runs: list[list[dict[str, Any]]], measure: str, title: str) -> Figure:
+    """Each run's held-out quality against steps, with its interval."""
+    figure = Figure(figsize=(6.4, 3.8))
+    figure.subplots_adjust(left=0.13, right=0.97, bottom=0.13, top=0.91)
+    axes = figure.subplots()
+    for number, run in enumerate(runs, 1):
+        points = [point for point in run if point["mean"] is not None]
+        steps = [point["steps"] for point in points]
+        axes.plot(steps, [p["mean"] for p in points], "o-", markersize=4, label=f"run {number}")
+        lows, highs = ([(p["interval"] or [p["mean"]] * 2)[i] for p in points] for i in (0, 1))
+        axes.fill_between(steps, lows, highs, alpha=0.2, linewidth=0)
+    axes.set(title=_plain(title), xlabel="steps", ylabel=f"held-out {measure}")
+    axes.locator_params(axis="x", integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    if len(runs) > 1:
+        axes.legend(fontsize=8)
     return figure
 
 

@@ -11,7 +11,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from dyt.common.tables import printable
-from dyt.post_training.probe_table import probe_table
+from dyt.post_training.probe_table import probe_table, saturation_table
 from dyt.post_training.probing import Probe
 from dyt.report import figures
 
@@ -30,9 +30,9 @@ def write_report(
         (folder / name).write_bytes(image)
         return base64.b64encode(image).decode()
 
-    (folder / "norms").mkdir()
     sections = []
     for index, norm in enumerate(probe, 1):
+        (folder / "norms").mkdir(exist_ok=True)
         # Files are numbered: a module's name may hold any character.
         image = save(f"norms/{index:03}.png", figures.norm_figure(norm, token_name))
         tokens = figures.token_labels(norm, token_name)
@@ -45,12 +45,13 @@ def write_report(
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(str(value)),
     )
-    page = environment.from_string(source).render(
-        model=model,
-        data=data,
-        table=probe_table(probe),
-        overview=save("s-curves.png", figures.overview_figure(probe, model)),
-        depth=save("depth.png", figures.depth_figure(probe, model)),
-        sections=sections,
-    )
+    parts: dict[str, object] = {"sections": sections, "dyts": None}
+    if probe.norms:
+        parts["table"] = probe_table(probe)
+        parts["overview"] = save("s-curves.png", figures.overview_figure(probe, model))
+        parts["depth"] = save("depth.png", figures.depth_figure(probe, model))
+    if probe.dyts:
+        parts["dyts"] = saturation_table(probe)
+        parts["saturation"] = save("saturation.png", figures.saturation_figure(probe, model))
+    page = environment.from_string(source).render(model=model, data=data, **parts)
     (folder / "report.html").write_text(page, "utf-8")

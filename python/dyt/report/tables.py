@@ -6,8 +6,13 @@ from typing import Any
 
 from dyt.common.tables import Table
 
-STAGES = {"plain_swap": "plain swap", "calibrated": "calibrated", "distilled": "distilled"}
-_MEASURES = {
+STAGES = {
+    "plain_swap": "plain swap",
+    "calibrated": "calibrated",
+    "earlier": "earlier",
+    "distilled": "distilled",
+}
+MEASURES = {
     "cosine": "cosine to the original",
     "divergence": "divergence, nats",
     "agreement": "same top choice",
@@ -24,14 +29,20 @@ def number(value: float | None) -> str:
     return f"{value:.3f}" if abs(value) < 1000 else f"{value:.1e}"
 
 
+def interval(ends: list[float] | None) -> str:
+    return " to ".join(map(number, ends)) if ends else "unknown"
+
+
 def quality_table(stages: dict[str, Any]) -> Table:
     last = list(stages.values())[-1]
     rows = [
         [f"{title}, {figure}", *(number(q["measures"][name][figure]) for q in stages.values())]
-        for name, title in _MEASURES.items()
+        for name, title in MEASURES.items()
         if name in last["measures"]
         for figure in ("mean", "worst")
     ]
+    ends = (interval(q["measures"][last["measure"]]["interval"]) for q in stages.values())
+    rows.insert(1, ["  its 95% interval", *ends])
     if last["kappa"] is not None:
         rows.append(["same top choice, kappa", *(number(q["kappa"]) for q in stages.values())])
     notes = []
