@@ -59,6 +59,7 @@ add_library(dyt
   src/common/pool.cpp
   src/cpu/dispatch.cpp
   src/cpu/driver.cpp
+  src/cpu/int8.cpp
   src/cpu/layer.cpp
   src/fit/activity.cpp
   src/recipe/abi.cpp

@@ -3,8 +3,9 @@
  * Every pointer inside the structures, alpha's too, is to memory of the stream's device. A call
  * queues kernels and returns: it allocates nothing, never synchronises, can be captured in a CUDA
  * graph, and leaves the thread's current device as it was. The same shape and alignment give the
- * same bits. DYT_ERROR_ARGUMENT also reports float64, and more than 2^40 elements or channels.
- * DYT_ERROR_DEVICE reports a launch that CUDA refused; the outputs are then unspecified. */
+ * same bits. DYT_ERROR_ARGUMENT also reports float64, tensors that differ in dtype, a sum whose
+ * data is NULL, and more than 2^40 elements or channels. DYT_ERROR_DEVICE reports a launch that
+ * CUDA refused; the outputs are then unspecified. */
 #ifndef DYT_CUDA_H
 #define DYT_CUDA_H
 

@@ -7,6 +7,7 @@
 #include "dyt/carrier.h"
 #include "dyt/cuda.h"
 #include "dyt/fit.h"
+#include "dyt/int8.h"
 #include "dyt/layer.h"
 #include "dyt/recipe.h"
 

@@ -7,5 +7,6 @@
 #include "dyt/carrier.hpp"
 #include "dyt/cuda.hpp"
 #include "dyt/fit.hpp"
+#include "dyt/int8.hpp"
 #include "dyt/layer.hpp"
 #include "dyt/recipe.hpp"

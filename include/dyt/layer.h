@@ -36,11 +36,15 @@ typedef struct dyt_gradients {
   void* shift;
 } dyt_gradients;
 
-/* y may be x itself. */
+/* float32, bfloat16 and float16 mix: x and y may each be any of them, and y is rounded once.
+ * y may be x itself, if their elements are of one size. */
 DYT_API dyt_status dyt_forward(const dyt_layer* layer, dyt_shape shape, dyt_tensor x, dyt_output y,
                                const dyt_executor* executor);
 
-/* sum = x + residual and y = DyT(sum), in one pass. Each output may be x or residual itself. */
+/* sum = x + residual and y = DyT(sum), in one pass. The four mix dtypes as in dyt_forward, and each
+ * output may be an input itself, if their elements are of one size. y is the DyT of the sum as it
+ * was rounded. With NULL data in sum no sum is stored, and y is as if sum had the dtype that x and
+ * residual share, or else float32. */
 DYT_API dyt_status dyt_add_forward(const dyt_layer* layer, dyt_shape shape, dyt_tensor x,
                                    dyt_tensor residual, dyt_output y, dyt_output sum,
                                    const dyt_executor* executor);
@@ -51,8 +55,9 @@ DYT_API size_t dyt_backward_workspace_size(int64_t channels);
 
 /* Every gradient in one pass over x and dy. No output may overlap anything else. The workspace is
  * aligned to 8 bytes, and its contents do not matter. After dyt_add_forward, pass sum as x.
- * Calls that run at once need a workspace each. DYT_ERROR_ARGUMENT also reports a workspace that is
- * too small, more than 2^40 channels, and a gradient of a parameter that the layer lacks. */
+ * Calls that run at once need a workspace each. DYT_ERROR_ARGUMENT also reports dy or dx in another
+ * dtype than x, a workspace that is too small, more than 2^40 channels, and a gradient of a
+ * parameter that the layer lacks. */
 DYT_API dyt_status dyt_backward(const dyt_layer* layer, dyt_shape shape, dyt_tensor x,
                                 dyt_tensor dy, dyt_output dx, const dyt_gradients* gradients,
                                 void* workspace, size_t workspace_size,

@@ -93,6 +93,15 @@ void add_forward(const Layer<T>& layer, const Shape& shape, Input x, Input resid
                         y.view(shape, "y"), sum.view(shape, "sum"), executor));
 }
 
+// y = DyT(x + residual), with no sum stored. y may be x or residual itself.
+template <Element T>
+void add_forward(const Layer<T>& layer, const Shape& shape, Input x, Input residual, Output y,
+                 const Executor* executor = nullptr) {
+  const dyt_layer view = detail::view(layer, shape);
+  check(dyt_add_forward(&view, shape, x.view(shape, "x"), residual.view(shape, "residual"),
+                        y.view(shape, "y"), {}, executor));
+}
+
 template <Element T>
 void backward(const Layer<T>& layer, const Shape& shape, Input x, Input dy, Output dx,
               Gradients<T>& gradients, Workspace& workspace, const Executor* executor = nullptr) {

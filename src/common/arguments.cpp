@@ -93,7 +93,7 @@ Extent check_vector(const char* name, const void* data, dyt_dtype dtype, std::in
 }
 
 bool same_place(const Extent& a, const Extent& b) {
-  return a.start == b.start && a.stride_bytes == b.stride_bytes;
+  return a.start == b.start && a.row_bytes == b.row_bytes && a.stride_bytes == b.stride_bytes;
 }
 
 void check_apart(const Extent& written, const Extent& other) {

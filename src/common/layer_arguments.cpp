@@ -69,8 +69,8 @@ struct Checked {
 
  private:
   [[nodiscard]] Extent with_dtype(const Extent& extent, dyt_dtype actual) const {
-    if (actual != dtype) {
-      reject("%s is %s, but x is %s", extent.name, dyt_dtype_name(actual), dyt_dtype_name(dtype));
+    if (actual == DYT_FLOAT64 || dtype == DYT_FLOAT64) {
+      check_same_dtype(extent.name, actual, dtype, "float64 mixes with no other dtype");
     }
     return extent;
   }
@@ -94,6 +94,11 @@ Extent check_workspace(const Scratch& workspace, const dyt_shape& shape) {
 
 }  // namespace
 
+void check_same_dtype(const char* name, dyt_dtype actual, dyt_dtype x, const char* reason) {
+  if (actual == x) return;
+  reject("%s is %s, but x is %s; %s", name, dyt_dtype_name(actual), dyt_dtype_name(x), reason);
+}
+
 void check_forward(const dyt_layer* layer, const dyt_shape& shape, const dyt_tensor& x,
                    const dyt_output& y) {
   const Checked call(layer, shape, x);
@@ -104,7 +109,8 @@ void check_add_forward(const dyt_layer* layer, const dyt_shape& shape, const dyt
                        const dyt_tensor& residual, const dyt_output& y, const dyt_output& sum) {
   const Checked call(layer, shape, x);
   const Extent added = call.input("residual", residual);
-  const Extent outputs[] = {call.output("y", y), call.output("sum", sum)};
+  const Extent outputs[] = {call.output("y", y),
+                            sum.data == nullptr ? Extent{"sum"} : call.output("sum", sum)};
   for (const Extent& output : outputs) call.in_place_or_apart(output, {call.x, added});
   check_apart(outputs[0], outputs[1]);
 }
@@ -122,6 +128,8 @@ void check_backward(const dyt_layer* layer, const dyt_shape& shape, const dyt_te
       check_gradient("weight's gradient", gradients->weight, layer->weight, shape.channels),
       check_gradient("bias's gradient", gradients->bias, layer->bias, shape.channels),
       check_gradient("shift's gradient", gradients->shift, layer->shift, 1)};
+  check_same_dtype("dy", dy.dtype, x.dtype, "backward takes one dtype");
+  check_same_dtype("dx", dx.dtype, x.dtype, "backward takes one dtype");
   for (const Extent& output : outputs) {
     call.spares_parameters(output);
     check_apart(output, call.x);

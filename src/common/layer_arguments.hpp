@@ -14,6 +14,9 @@ struct Scratch {
   std::size_t (*needed)(const dyt_shape& shape);
 };
 
+// Both dtypes are known ones.
+void check_same_dtype(const char* name, dyt_dtype actual, dyt_dtype x, const char* reason);
+
 void check_forward(const dyt_layer* layer, const dyt_shape& shape, const dyt_tensor& x,
                    const dyt_output& y);
 void check_add_forward(const dyt_layer* layer, const dyt_shape& shape, const dyt_tensor& x,

@@ -6,30 +6,24 @@
 #include "common/element.hpp"
 #include "common/parallel.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/mixed.hpp"
 #include "cpu/partition.hpp"
 
 namespace dyt::cpu {
 namespace {
 
+using detail::advance;
 using detail::element_size;
 using std::int64_t;
 
 // Sums run in float for at most this many rows, or columns of an image, and then move to double.
 constexpr int64_t kSumRows = 64;
 constexpr int64_t kSumColumns = 4096;
-// An output this large would only push the input out of the cache.
-constexpr int64_t kStreamBytes = int64_t{16} << 20;
 constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kFarStride = int64_t{1} << 40;  // keeps the distance from overflowing
 
 bool is_empty(const dyt_shape& shape) {
   return shape.rows == 0 || shape.channels == 0 || shape.inner == 0;
-}
-
-template <class Memory>
-Memory* advance(Memory* data, dyt_dtype dtype, int64_t elements) {
-  using Byte = std::conditional_t<std::is_const_v<Memory>, const char, char>;
-  return static_cast<Byte*>(data) + elements * element_size(dtype);
 }
 
 // Where rows have gaps between them, what comes next is the same column of a later row.
@@ -44,8 +38,9 @@ class Driver {
   explicit Driver(const Call& call)
       : call_(call),
         image_(call.shape.inner > 1),
+        mixed_(is_mixed(call)),
         kernels_(active_kernels()),
-        operations_(kernels_.operations[call.layer.squash][call.x.dtype]
+        operations_(kernels_.operations[call.layer.squash][mixed_ ? DYT_FLOAT32 : call.x.dtype]
                                        [image_ ? kAlongRows : kAlongColumns]
                                        [call.layer.shift.data != nullptr ? 1 : 0]),
         alpha_(detail::read_element(call.layer.alpha.data, call.layer.alpha.dtype)),
@@ -55,15 +50,22 @@ class Driver {
 
   void forward() const {
     const Partition cut(call_.shape, kGrain, kForwardTile);
-    const auto kernel = call_.sum.data != nullptr ? operations_.add_forward : operations_.forward;
+    const bool drops_sum = call_.other.data != nullptr && call_.sum.data == nullptr;
     run(cut, [&](int64_t task) {
       const Range channels = cut.channels(task);
       Tile<kForwardTile> weight;
       Tile<kForwardTile> bias;
       Block block = start_block(channels, weight.values);
+      if (mixed_ || drops_sum) block.stream = false;
       block.bias =
           stage(call_.layer.bias, channels, -0.0, bias.values);  // adding -0 keeps every sign
-      for_each_block(block, cut.rows(task), channels, call_.shape.inner, kernel);
+      for_each_block(block, cut.rows(task), channels, call_.shape.inner, [&](Block& placed) {
+        if (mixed_) return MixedForward(call_, kernels_, operations_.forward)(placed);
+        if (call_.other.data == nullptr) return operations_.forward(placed);
+        // A sum that nobody wants rests where y is about to overwrite it.
+        if (drops_sum) placed.sum = placed.out;
+        operations_.add_forward(placed);
+      });
     });
   }
 
@@ -212,6 +214,7 @@ class Driver {
 
   const Call& call_;
   bool image_;
+  bool mixed_;
   const Kernels& kernels_;
   const Operations& operations_;
   double alpha_;

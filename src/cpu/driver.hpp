@@ -14,7 +14,7 @@ struct Call {
   dyt_tensor x;
   dyt_tensor other;  // the residual, or dy
   dyt_output out;    // y, or dx
-  dyt_output sum;    // x + residual, if there is a residual
+  dyt_output sum;    // x + residual, if it is wanted
   const dyt_executor* executor;
 };
 

@@ -9,6 +9,8 @@ namespace dyt::cpu {
 
 inline constexpr int kDtypes = 4;
 inline constexpr int kPadding = 32;
+// An output this large would only push the input out of the cache.
+inline constexpr std::int64_t kStreamBytes = std::int64_t{16} << 20;
 
 // Which axis of a block the weight and bias run along.
 enum Axis { kAlongColumns, kAlongRows, kAxes };
@@ -60,6 +62,11 @@ struct Kernels {
   const char* name;
   Operations operations[DYT_SQUASH_COUNT][kDtypes][kAxes][2];  // without a shift, and with one
   Conversions conversions[kDtypes];
+  // sum may be x or residual itself.
+  void (*add)(const float* x, const float* residual, float* sum, std::int64_t count);
+  // y = table[x]. `stream` is as in a Block, but y need not be aligned.
+  void (*look_up)(const std::uint8_t* table, const std::uint8_t* x, std::uint8_t* y,
+                  std::int64_t count, bool stream);
 };
 
 const Kernels& active_kernels();

@@ -197,6 +197,11 @@ void drain(void* from, double* __restrict to, std::int64_t count) {
   }
 }
 
+inline void add(const float* x, const float* residual, float* sum, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) sum[i] = x[i] + residual[i];
+}
+
 template <class From, class To>
 void convert(const void* from, void* to, std::int64_t count) {
   const auto load = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {

@@ -2,6 +2,7 @@
 // DYT_TARGET, and gathers the headers of src/math/squash in all_squashes.hpp.
 #include "all_squashes.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/lookup.hpp"
 #include "cpu/loops.hpp"
 
 namespace dyt::DYT_TARGET {
@@ -34,6 +35,8 @@ extern constinit const cpu::Kernels kernels = {
     DYT_SIMD "-" DYT_TARGET_NAME,
     {DYT_SQUASHES(DYT_DTYPES)},
     {conversions<Native<float>>(), conversions<Bfloat16>(), conversions<Float16>(),
-     conversions<Native<double>>()}};
+     conversions<Native<double>>()},
+    add,
+    look_up};
 
 }  // namespace dyt::DYT_TARGET

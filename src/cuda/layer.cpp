@@ -12,6 +12,8 @@ namespace {
 
 using detail::reject;
 
+constexpr const char* kOneDtype = "only the CPU's calls mix dtypes";
+
 bool supported(const dyt_shape& shape) {
   std::int64_t size = 0;
   return shape.rows >= 0 && shape.channels >= 0 && shape.inner >= 0 &&
@@ -95,6 +97,7 @@ dyt_status dyt_cuda_forward(const dyt_layer* layer, dyt_shape shape, dyt_tensor 
                             dyt_cuda_stream stream) {
   return guarded([&] {
     check_forward(layer, shape, x, y);
+    check_same_dtype("y", y.dtype, x.dtype, kOneDtype);
     run(kForward, plan(*layer, shape, kForwardTasks, x, {}, y, {}, stream), stream);
   });
 }
@@ -104,6 +107,13 @@ dyt_status dyt_cuda_add_forward(const dyt_layer* layer, dyt_shape shape, dyt_ten
                                 dyt_cuda_stream stream) {
   return guarded([&] {
     check_add_forward(layer, shape, x, residual, y, sum);
+    check_same_dtype("residual", residual.dtype, x.dtype, kOneDtype);
+    check_same_dtype("y", y.dtype, x.dtype, kOneDtype);
+    if (sum.data != nullptr) {
+      check_same_dtype("sum", sum.dtype, x.dtype, kOneDtype);
+    } else if (shape.rows > 0 && shape.channels > 0) {
+      reject("sum is NULL; only the CPU's call can leave it out");
+    }
     run(kAddForward, plan(*layer, shape, kForwardTasks, x, residual, y, sum, stream), stream);
   });
 }

@@ -49,7 +49,7 @@ TEST(Arguments, EachFaultIsNamed) {
     expect_error(run, [](Call& c) { c.layer.squash = 9; }, "squash must be");
     expect_error(run, [](Call& c) { c.layer.shift = {c.workspace, DYT_FLOAT64}; }, "shift is float64");
     expect_error(run, [](Call& c) { c.layer.weight = {c.workspace, DYT_FLOAT64}; }, "weight is float64");
-    expect_error(run, [](Call& c) { c.out.dtype = DYT_BFLOAT16; }, "is bfloat16, but x is float32");
+    expect_error(run, [](Call& c) { c.out = {c.workspace, 5, DYT_FLOAT64}; }, "is float64, but x is float32");
     expect_error(run, [](Call& c) { c.shape.rows = -1; }, "negative size");
     expect_error(run, [](Call& c) { c.shape.inner = 0; }, "inner is 0");
     expect_error(run, [](Call& c) { c.shape.inner = int64_t{1} << 62; }, "2^60");
@@ -61,6 +61,7 @@ TEST(Arguments, EachFaultIsNamed) {
   }
   expect_error(&Call::add_forward, [](Call& c) { c.sum = c.out; }, "y overlaps sum");
   expect_error(&Call::backward, [](Call& c) { c.other.data = c.out.data; }, "dx overlaps dy");
+  expect_error(&Call::backward, [](Call& c) { c.out.dtype = DYT_BFLOAT16; }, "dx is bfloat16, but x is float32");
   expect_error(&Call::backward, [](Call& c) { --c.workspace_size; }, "workspace needs");
   expect_error(&Call::backward, [](Call& c) { c.workspace = nullptr; }, "workspace is NULL");
   expect_error(&Call::backward, [](Call& c) { c.layer.bias = {}; }, "lacks that parameter");
@@ -166,7 +167,8 @@ TEST(Fuzz, AnyArgumentsGiveAnErrorOrTheRightAnswer) {
           const double w =
               layer.weight.data ? before[f.at(layer.weight.data) + i / shape.inner] : 1;
           double input = before[f.index(x, row, i)];
-          if (kind == 1) expected[f.index(sum, row, i)] = input += before[f.index(other, row, i)];
+          if (kind == 1) input += before[f.index(other, row, i)];
+          if (kind == 1 && sum.data != nullptr) expected[f.index(sum, row, i)] = input;
           const double du =
               kind == 2 ? before[f.index(other, row, i)] * w * slope(DYT_ISRU, alpha * input) : 0;
           expected[f.index(out, row, i)] =

@@ -36,6 +36,8 @@ static void layouts_are_frozen(void) {
   ENDS_WITH(dyt_layer, shift, 56, 72);
   ENDS_WITH(dyt_gradients, shift, 24, 32);
   ENDS_WITH(dyt_cuda_stream, handle, 8, 16);
+  ENDS_WITH(dyt_quantization, zero_point, 4, 8);
+  ENDS_WITH(dyt_int8_table, values, 0, 256);
   ENDS_WITH(dyt_activity, squared_deviations, 32, 40);
   ENDS_WITH(dyt_curve_summary, sigma_max, 72, 80);
   ENDS_WITH(dyt_curve_shape, bend, 40, 48);
@@ -86,6 +88,18 @@ static void the_layer_runs(void) {
   free(workspace);
 }
 
+/* Steps of 1/2 go in, and hardtanh(x / 2) comes out in steps of 1/100. */
+static void the_int8_layer_runs(void) {
+  const float alpha = 0.5F;
+  const dyt_layer layer = {.squash = DYT_HARDTANH, .alpha = {&alpha, DYT_FLOAT32}};
+  const dyt_quantization in = {0.5F, 0}, out = {0.01F, 3};
+  dyt_int8_table table;
+  int8_t bytes[3] = {-128, 0, 1};
+  SUCCEEDS(dyt_int8_make_table(&layer, in, out, &table));
+  SUCCEEDS(dyt_int8_forward(&table, 3, bytes, bytes, NULL));
+  EXPECT(bytes[0] == -97 && bytes[1] == 3 && bytes[2] == 28);
+}
+
 static void recipes_give_the_published_values(void) {
   const dyt_stream stream = {.struct_size = sizeof stream, .width = 4096, .reads_tokens = 1};
   const dyt_site site = {.struct_size = sizeof site, .role = DYT_ROLE_ATTENTION};
@@ -129,6 +143,7 @@ int main(void) {
   layouts_are_frozen();
   constants_are_frozen();
   the_layer_runs();
+  the_int8_layer_runs();
   recipes_give_the_published_values();
   statistics_are_counted();
   a_curve_is_fitted();
