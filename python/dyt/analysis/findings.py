@@ -34,6 +34,7 @@ class Findings:
     cancellations: dict[DyT, list[float]] = field(default_factory=dict)
     # By parameter: each read of it, and the product that it was for, if any.
     uses: dict[str, set[tuple[Region, Product | None]]] = field(default_factory=dict)
+    readers: dict[str, set[nn.Module]] = field(default_factory=dict)  # whose code made those reads
     operands: set[int] = field(default_factory=set)  # the ids of parameters that took any part
 
     @property

@@ -229,6 +229,7 @@ class _ReaderFinder(TorchDispatchMode):
     def _note_use(self, regions: list[Region], product: Product | None) -> None:
         for region in regions:
             self._findings.uses.setdefault(region.name, set()).add((region, product))
+            self._findings.readers.setdefault(region.name, set()).add(self._running[-1])
 
 
 def _reads_no_values(name: str, args: tuple[Any, ...], result: object) -> bool:

@@ -19,7 +19,8 @@ from dyt.analysis.regions import Region
 from dyt.analysis.snapshot import all_or_nothing
 from dyt.common.tensors import Model
 from dyt.folding.observing import observe
-from dyt.folding.planning import NOTHING_TO_MOVE, check_foldable, decide, owner
+from dyt.folding.planning import NOTHING_TO_MOVE, FoldRow, check_foldable, decide, owner
+from dyt.folding.scalars import fold_gain, fold_scale
 from dyt.hub.record import update_records
 from dyt.layer import DyT
 from dyt.surgery.added_bias import add_bias
@@ -34,7 +35,10 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
     A DyT is folded only if linear layers are the sole readers of its output, and their weights
     serve nothing else. It keeps its alpha and shift, and a linear layer gains a bias if it needs
     one. `dyt.plan_fold` shows what will be folded and why the rest will not; the same table is
-    logged, at level INFO, to the logger "dyt". It warns if nothing can be folded.
+    logged, at level INFO, to the logger "dyt". It warns if no DyT can be folded.
+
+    An embedding scale moves into its table too, unless that is tied to an output layer. A `gain`
+    moves with its DyT, or else becomes that layer's weight.
 
     It traces the example, and then the example with another batch size, other lengths, padding,
     each bool argument flipped, and in training mode. Code that runs on none of these cannot be
@@ -65,19 +69,22 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
     """
     check_foldable(model, example_inputs)
     findings, trials = observe(model, example_inputs)
-    planned = decide(model, findings)
+    planned = decide(model, findings, trials)
     layers = [cast(DyT, model.get_submodule(row.name)) for row in planned if row.reason is None]
-    if layers:
+    scalars = [row for row in planned.scalars if row.reason is None]
+    if layers or scalars:
         edit = _Edit(model)
         with all_or_nothing(model):
             with torch.inference_mode(False), torch.no_grad():
                 for layer in layers:
                     edit.fold(layer, findings.products[layer])
+                for row in scalars:
+                    edit.fold_scalar(row)
             require(trials, lambda trial: _fault(trial, findings.tolerance), "folding")
             update_records(model)
         for name, old in edit.replaced.items():
             retire(old, model.get_parameter(name))
-    elif all(row.reason != NOTHING_TO_MOVE for row in planned):
+    if not layers and all(row.reason != NOTHING_TO_MOVE for row in planned):
         first = planned.rows[0]
         warnings.warn(
             f"no DyT could be folded ({first.name or 'the model'}: {first.reason}). "
@@ -101,6 +108,14 @@ class _Edit:
         layer.weight = layer.bias = layer.gain = None
         layer.elementwise_affine, layer.init_weight = False, 1.0
         mark_folded(layer)
+
+    def fold_scalar(self, row: FoldRow) -> None:
+        module = owner(self._model, row.name)
+        if isinstance(module, DyT):
+            fold_gain(module)
+        else:
+            self.replaced.setdefault(row.into[0], module.get_parameter("weight"))
+            fold_scale(self._model, module)
 
     def _absorb(self, layer: DyT, product: Product) -> None:
         region = product.weights[0]

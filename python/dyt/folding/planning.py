@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from dyt.analysis.checking import Trial
 from dyt.analysis.findings import Findings, Product
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import NOT_RUN, check_arguments
@@ -15,9 +16,11 @@ from dyt.analysis.parents import weight_reader
 from dyt.analysis.regions import Region, is_ordinary, whole
 from dyt.common.tables import Table
 from dyt.folding.observing import observe
+from dyt.folding.scalars import gain_obstacles, scale_obstacles
 from dyt.layer import DyT
 from dyt.surgery.added_bias import takes_bias
 from dyt.surgery.carried import layouts_in
+from dyt.surgery.embedding_scale import ATTRIBUTE
 from dyt.surgery.replacement import refuse_if_distributed
 
 NOTHING_TO_MOVE = "it has no weight or bias"
@@ -26,7 +29,7 @@ _HARMLESS_GROWTH = 2  # one bit
 
 @dataclass(frozen=True)
 class FoldRow:
-    """One DyT: the weights that it folds into, or the reason why it is left alone."""
+    """One DyT or scalar: the weights that it folds into, or the reason why it is left alone."""
 
     name: str
     into: tuple[str, ...]
@@ -38,6 +41,7 @@ class FoldPlan:
     """The result of `dyt.plan_fold`. It iterates over one row a DyT, and prints as a table."""
 
     rows: tuple[FoldRow, ...]
+    scalars: tuple[FoldRow, ...]  # each embedding scale, and the gain of each DyT that stays
 
     def __iter__(self) -> Iterator[FoldRow]:
         return iter(self.rows)
@@ -48,7 +52,7 @@ class FoldPlan:
     def __repr__(self) -> str:
         cells = [
             (row.name, f"left alone: {row.reason}" if row.reason else f"into {', '.join(row.into)}")
-            for row in self.rows
+            for row in (*self.rows, *self.scalars)
         ]
         count = sum(row.reason is None for row in self.rows)
         return str(
@@ -72,12 +76,17 @@ def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None)
     - folding would overflow float16, or more than double the rounding error. That happens where a
       calibrated layer's bias cancels a large weight on a saturated channel.
 
+    The `gain` of a DyT that stays becomes that layer's weight. An embedding scale folds into its
+    table, unless the table is tied to an output layer or read by other code, does more than look
+    rows up and scale them, or would overflow float16.
+
     Args:
         model: It is not changed.
         example_inputs: As for `dyt.fold`.
 
     Returns:
         A plan that prints as a table, and iterates over rows with `name`, `into` and `reason`.
+        Those are the DyTs; its `scalars` has such a row for each of these gains and scales.
 
     Raises:
         ValueError: The model has no DyT, is distributed or has no values, or `example_inputs` is
@@ -90,7 +99,7 @@ def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None)
         [('1.weight',)]
     """
     check_foldable(model, example_inputs)
-    return decide(model, observe(model, example_inputs)[0])
+    return decide(model, *observe(model, example_inputs))
 
 
 def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -> None:
@@ -107,7 +116,7 @@ def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -
         )
 
 
-def decide(model: nn.Module, findings: Findings) -> FoldPlan:
+def decide(model: nn.Module, findings: Findings, trials: Sequence[Trial]) -> FoldPlan:
     rules = _FoldRules(model, findings)
     rows = []
     for name, layer in model.named_modules():
@@ -115,7 +124,18 @@ def decide(model: nn.Module, findings: Findings) -> FoldPlan:
             reason = next(rules.obstacles(layer), None)
             weights = () if reason else (p.weights[0].name for p in findings.products[layer])
             rows.append(FoldRow(name, tuple(dict.fromkeys(weights)), reason))
-    return FoldPlan(tuple(rows))
+    staying = {row.name for row in rows if row.reason}
+    scalars = []
+    for name, module in model.named_modules():
+        if name in staying and module.gain is not None:
+            scalar, reason = "gain", next(gain_obstacles(model, name), None)
+        elif ATTRIBUTE in module._modules:
+            scalar, reason = ATTRIBUTE, next(scale_obstacles(model, name, findings, trials), None)
+        else:
+            continue
+        prefix = f"{name}." if name else ""
+        scalars.append(FoldRow(prefix + scalar, () if reason else (f"{prefix}weight",), reason))
+    return FoldPlan(tuple(rows), tuple(scalars))
 
 
 class _FoldRules:

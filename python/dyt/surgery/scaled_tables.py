@@ -43,6 +43,17 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
     return scales
 
 
+def remove_scale(model: nn.Module, table: nn.Module) -> None:
+    """Takes the scale off a table, and off its place in the model."""
+    hook = hook_of(table)
+    del table._forward_hooks[next(k for k, other in table._forward_hooks.items() if other is hook)]
+    del table._modules[ATTRIBUTE]
+    for owner in model.modules():
+        places = vars(owner).get(_PLACES, {})
+        for name in [name for name, other in places.items() if other is hook]:
+            del places[name]
+
+
 def _attach(table: nn.Module, hook: ScaleHook) -> None:
     if isinstance(table, nn.Sequential):  # which would run a new submodule as one more layer
         return _attach(table[-1], hook)
