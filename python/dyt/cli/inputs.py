@@ -43,11 +43,16 @@ def open_inputs(
 def open_model(
     model: str, data: Path | None, device: str | None, *, copies: float, revision: str | None
 ) -> Subject:
-    if data is not None and not data.exists():  # Say so before a long download.
-        raise CommandError(f"the data {data} does not exist")
+    require_data(data)
     if sys.stderr.isatty():
         say(f"Loading {model}")
     return load(model, choose_device(device), copies=copies, revision=revision)
+
+
+def require_data(data: Path | None) -> None:
+    """Called before a long download."""
+    if data is not None and not data.exists():
+        raise CommandError(f"the data {data} does not exist")
 
 
 def read_for(subject: Subject, data: Path | None, split: str, **options: Any) -> Found | None:

@@ -153,6 +153,7 @@ class Distiller:
         self._example, self._validation = example, validation or [example]
         self._objective = Objective(student, teacher, loss, pooling)
         self.position = Step()
+        self.was_validated = False  # after the last step
 
     def __enter__(self) -> Distiller:
         dtypes = {parameter: parameter.dtype for parameter in self._student.parameters()}
@@ -215,7 +216,9 @@ class Distiller:
             steps, seconds = last.steps + 1, last.seconds + time.monotonic() - started
             done = min(max(steps / self._steps, seconds / self._seconds), 1)
             self.position = Step(steps, seconds, done, float(loss.detach()))
-            if steps >= _FIRST_VALIDATION and int(_PARTS * last.done) < int(_PARTS * done) < _PARTS:
+            ends_a_part = int(_PARTS * last.done) < int(_PARTS * done) < _PARTS
+            self.was_validated = ends_a_part and steps >= _FIRST_VALIDATION
+            if self.was_validated:
                 self._best.consider(steps)
             yield self.position
 

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -40,19 +41,21 @@ def load_tensors(workspace: Workspace, name: str) -> tuple[dict[str, Tensor], di
 
 
 class Checkpoints:
-    def __init__(self, workspace: Workspace, distiller: Distiller) -> None:
-        """Takes `distiller` to where the last run stopped."""
-        self._workspace, self._distiller = workspace, distiller
+    def __init__(self, workspace: Workspace, distiller: Distiller, history: list[Any]) -> None:
+        """Takes `distiller` and the history of its quality to where the last run stopped."""
+        self._workspace, self._distiller, self._history = workspace, distiller, history
         self._due = time.monotonic() + _MIN_SECONDS_BETWEEN
         state, notes = load_tensors(workspace, DISTILLATION)
         if state:
             distiller.load(state)
             distiller.position = Step(**json.loads(notes["position"]))
+            history[:] = json.loads(notes["history"])
 
     def save(self) -> None:
         started = time.monotonic()
         position = json.dumps(dataclasses.asdict(self._distiller.position))
-        save_tensors(self._workspace, DISTILLATION, self._distiller.state(), position=position)
+        notes = {"position": position, "history": json.dumps(self._history)}
+        save_tensors(self._workspace, DISTILLATION, self._distiller.state(), **notes)
         now = time.monotonic()
         self._due = now + max(_MIN_SECONDS_BETWEEN, _TIME_PER_SAVE * (now - started))
 

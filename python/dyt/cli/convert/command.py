@@ -9,17 +9,19 @@ from typing import Annotated, Any, Literal
 import typer
 
 from dyt.cli import options
-from dyt.cli.errors import CommandError, one_line_errors
+from dyt.cli.convert.request import Request
+from dyt.cli.errors import one_line_errors
 from dyt.common.tables import Table, printable
 from dyt.report.tables import STAGES, number, quality_table, timing_table
 
-_POOR_STATUS = 3
 _VERDICTS = {
     "close": "The converted model is close to the original on this data.",
     "fair": "The converted model is near the original, but not equal to it. Test it on your own "
-    "task before you rely on it; more --minutes bring it closer.",
+    "task with dyt eval; to bring it closer, pass its folder to dyt convert.",
     "poor": "The result is POOR: the converted model is not a substitute for the original. Give it "
-    "more --minutes or more --data, or --keep some of its norms.",
+    "more --minutes or more --data, or --keep the norms that dyt rank names.",
+    "undecided": "There is no verdict, as the held-out examples are too few to bear one. Pass more "
+    "--data, or run dyt eval on other data.",
 }
 _CARRIED = (
     "It is for inference in {}, and its file is {:,.0f} MB larger than the original's in float32. "
@@ -28,12 +30,33 @@ _CARRIED = (
 
 
 def convert(
-    model: options.Model,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A Hugging Face name or a local folder. Of a converted one, distilling goes on.",
+        ),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to make.")],
     data: options.Data = None,
     minutes: Annotated[
-        float, typer.Option(help="How long to distil. 0 fits the layers and no more.")
-    ] = 10,
+        float | None,
+        typer.Option(
+            help="How long to distil: 10 by default, and 0 only fits the layers. Loading, fitting, "
+            "measuring and saving come on top."
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="How many steps to distil, in place of --minutes. A run that is not interrupted "
+            "then gives the same bytes each time, on one machine's CPU.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, help="Draws the examples to fit on, not the held-out ones.")
+    ] = 0,
     keep: Annotated[
         list[str] | None,
         typer.Option(help="Leave these norms: a name, a pattern or a role. May be repeated."),
@@ -46,52 +69,59 @@ def convert(
         ),
     ] = "auto",
     dtype: Annotated[
-        Literal["float32", "float16", "bfloat16"],
+        Literal["float32", "float16", "bfloat16"] | None,
         typer.Option(
-            help="The narrowest type that the result has to run in. Quality is measured in it; "
-            "the folder holds float32."
+            help="The narrowest type that the result has to run in: float32 by default. Quality "
+            "is measured in it; the folder holds float32."
         ),
-    ] = "float32",
+    ] = None,
+    original: options.Original = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Replace a trained model's norms with DyT, and distil it from the original.
 
-    If it is interrupted, the same command resumes it. Exit status 3 means that the folder is
-    written, and the model is poor.
+    It saves the best model that it measured, in float32, with its tokenizer or processor, a model
+    card, figures and conversion.json. If it is interrupted, the same command resumes it. Exit
+    status 3 means that the folder is written, and the model is poor.
     """
     with one_line_errors():
-        if not 0 <= minutes < math.inf:
-            raise CommandError(f"--minutes must be 0 or more, but is {minutes}")
+        request = Request(
+            model,
+            minutes=minutes,
+            steps=steps,
+            seed=seed,
+            data=data,
+            column=column,
+            encoding=encoding,
+            device=device,
+            keep=keep or [],
+            method=method,
+            dtype=dtype,
+            original=original,
+        )
         from dyt.cli.workspace import Workspace
 
-        inputs = [Path(model), data]
+        inputs = [Path(model), data, Path(original) if original else None]
         with Workspace(
             output, marker="conversion.json", overwrite=overwrite, resumes=True, inputs=inputs
         ) as work:
             from dyt.cli.convert.steps import Conversion
 
-            conversion = Conversion(
-                work,
-                model,
-                data=data,
-                column=column,
-                device=device,
-                minutes=minutes,
-                keep=keep or [],
-                method=method,
-                dtype=dtype,
-            )
+            conversion = Conversion(work, request)
             record = conversion.run()
         worst = _worst_examples(conversion.worst_examples)
         worst = "\n\n".join([worst, *map(str, conversion.continuations)])
         if as_json:
             print(worst, file=sys.stderr)
-        print(json.dumps(record, indent=1) if as_json else _summary(record, worst, output))
+            print(json.dumps(record, indent=1))
+        else:
+            print(_summary(record | {"timing": conversion.timing}, worst, output))
     if record["verdict"] == "poor":
-        raise typer.Exit(_POOR_STATUS)
+        raise typer.Exit(options.POOR_STATUS)
 
 
 def _worst_examples(examples: list[tuple[float | None, str]]) -> str:
@@ -113,7 +143,7 @@ def _summary(record: dict[str, Any], worst: str, output: Path) -> str:
         f"Saved the {STAGES[record['saved']]} model, the best of those measured.",
         *([_CARRIED.format(record["dtype"], record["added_bytes"] / 1e6)] if is_carried else []),
         _VERDICTS[record["verdict"]],
-        f"The curves: {output / 's-curves.png'}",
+        f"The report: {output / 'README.md'}",
         f"The model:  dyt.from_pretrained({str(output)!r})",
     ]
     stress = [_stress_table(record["stress"])] if record["stress"] else []

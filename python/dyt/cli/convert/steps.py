@@ -3,58 +3,45 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 import dyt
-from dyt.analysis.batches import run, sent_to
+from dyt.analysis.batches import sent_to
 from dyt.analysis.norms import find_norms
-from dyt.analysis.outputs import read_output
 from dyt.analysis.selection import select
-from dyt.cli.convert.carrying import (
-    carrier_batches,
-    load_fitted,
-    save_fitted,
-    sharing_weights,
-    with_own_weights,
-)
-from dyt.cli.convert.checkpoints import Checkpoints, load_tensors, polite_stop, save_tensors
-from dyt.cli.convert.language import (
-    Continuation,
-    Stress,
-    continuations,
-    look_for_runaways,
-    with_stress,
-)
-from dyt.cli.convert.privacy import remove_paths
+from dyt.cli import origin
+from dyt.cli.convert import carrying, language, saving
+from dyt.cli.convert.checkpoints import Checkpoints, polite_stop
+from dyt.cli.convert.earlier import find_start
+from dyt.cli.convert.own_text import OwnText
+from dyt.cli.convert.request import Request
 from dyt.cli.errors import CommandError
-from dyt.cli.inputs import describe_data, open_inputs
+from dyt.cli.inputs import calibration_batches, describe_data, open_inputs, require_data
 from dyt.cli.progress import say, stage
-from dyt.cli.workspace import SAMPLES, Workspace
-from dyt.common.files import write_json
+from dyt.cli.reading import fingerprint
+from dyt.cli.workspace import Workspace
 from dyt.data.datasets import Labelled, RunningText
-from dyt.data.sampling import sample_text
 from dyt.hub.record import replace_norms
-from dyt.post_training.calibration import Method, carrier_obstacle, norms_to_replace
+from dyt.post_training.calibration import carrier_obstacle, norms_to_replace
 from dyt.post_training.distillation import Distiller, Step
 from dyt.post_training.precision import running_in
 from dyt.post_training.quality import best, compare, verdict
 from dyt.post_training.timing import time_both
-from dyt.report import figures
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.replacement import make_dyt
 
-FORMAT_VERSION = 2
-_CALIBRATION_BATCHES = 8
-_CALIBRATION_CLIPS = 32
-_PICTURE_BATCHES = 4
+# A stream of batches is seeded by --seed times this, plus the steps made so far.
+_SEED_STRIDE = 2**33
 # Distillation picks its best step on these, so that the held-out examples stay unseen by it.
 _VALIDATION_BATCHES, _VALIDATION_SEED = 4, 2**32
-_SAMPLING_SHARE = 0.15
+# A language model writes its own text in this share of --minutes, or this much for each of --steps.
+_WRITING_SHARE, _ROWS_A_STEP, _MAX_ROWS = 0.15, 1.5, 16_384
 # The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
 _COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3
 # Two checkpoints of four copies each, while one replaces the other.
@@ -62,78 +49,111 @@ _COPIES_ON_DISK = 8
 
 
 class Conversion:
-    def __init__(
-        self,
-        workspace: Workspace,
-        model: str,
-        *,
-        minutes: float,
-        data: Path | None = None,
-        column: str | None = None,
-        device: str | None = None,
-        keep: Sequence[str] = (),
-        method: Method = "auto",
-        dtype: str = "float32",
-    ) -> None:
-        copies = _COPIES_TO_DISTIL if minutes else _COPIES_TO_FIT
-        self.subject, self.dataset, files = open_inputs(model, data, column, device, copies=copies)
-        self.original = self.subject.model
+    def __init__(self, workspace: Workspace, request: Request) -> None:
+        self._workspace, self._request = workspace, request
+        require_data(request.data)
+        source, self._earlier = find_start(request)
+        self.subject, self.dataset, digests = open_inputs(
+            source.name,
+            request.data,
+            request.column,
+            request.device,
+            copies=_COPIES_TO_DISTIL if request.distils else _COPIES_TO_FIT,
+            encoding=request.encoding,
+            revision=source.revision,
+        )
+        self.original, self._data_fingerprint = self.subject.model, fingerprint(digests)
+        before = self._earlier.record if self._earlier else {}
+        self._dtype = request.dtype or before.get("dtype", "float32")
+        self._steps_before = self._earlier.steps if self._earlier else 0
+        self._seed = request.seed * _SEED_STRIDE + self._steps_before
         self.held_out = self.dataset.held_out()
-        count = _CALIBRATION_CLIPS if self.subject.modality == "audio" else _CALIBRATION_BATCHES
-        self._batches = list(itertools.islice(self.dataset.stream(seed=0), count))
-        self._norms = norms_to_replace(self.original, self._batches[0], keep)
-        self._workspace, self._minutes, self._keep = workspace, minutes, keep
-        self._method, self._dtype = method, getattr(torch, dtype)
-        self._may_carry = method != "curve" and self._carrier_applies()
-        self._data = describe_data(data)
+        self._batches = calibration_batches(self.subject, self.dataset, self._seed)
+        self._norms = norms_to_replace(self.original, self._batches[0], request.keep)
+        self._may_carry = not self._earlier and request.method != "curve" and self._can_carry()
         self.quality: dict[str, Any] = {}
+        self.history: list[dict[str, Any]] = []
         self.worst_examples: list[tuple[float | None, str]] = []  # The user's: never saved.
-        self.continuations: list[Continuation] = []
+        self.continuations: list[language.Continuation] = []
+        self.timing: dict[str, Any] = {}
+        self._claim()
 
-        size = sum(parameter.nbytes for parameter in self.original.parameters())
-        workspace.require_space(size * ((_COPIES_ON_DISK if minutes else 1) + 2 * self._may_carry))
-        weights = self.subject.fingerprint
-        settings = {"dyt": dyt.__version__, "weights": weights, "data": [files, column]}
-        settings |= {"method": method, "dtype": dtype}
-        workspace.claim({**settings, "minutes": minutes, "keep": list(keep)})
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self._dtype)  # type: ignore[no-any-return]
 
-    def _carrier_applies(self) -> bool:
-        obstacle = carrier_obstacle(self.original, self._batches[0], self._norms, self._method)
-        if obstacle and self._method == "carrier":
+    def _can_carry(self) -> bool:
+        method = self._request.method
+        obstacle = carrier_obstacle(self.original, self._batches[0], self._norms, method)
+        if obstacle and method == "carrier":
             raise CommandError(obstacle)
         return obstacle is None
 
+    def _claim(self) -> None:
+        request = self._request
+        copies = (_COPIES_ON_DISK if request.distils else 1) + 2 * self._may_carry
+        self._workspace.require_space(copies * saving.checkpoint_bytes(self.original))
+        self._workspace.claim(
+            {
+                "dyt": dyt.__version__,
+                "weights": self.subject.fingerprint,
+                "start": self._earlier and self._earlier.fingerprint(self.subject),
+                "data": self._data_fingerprint,
+                "dtype": self._dtype,
+                "keep": list(request.keep),
+                **{key: getattr(request, key) for key in ("method", "minutes", "steps", "seed")},
+            }
+        )
+
     def run(self) -> dict[str, Any]:
         """Makes the output folder from the best model seen, and returns its conversion.json."""
-        say(f"{self.subject.title}: {len(self._norms)} norms to replace, on {self.original.device}")
-        self.evaluate("plain_swap", self._plain_swap())
-        student = self._calibrated()
-        self.evaluate("calibrated", student)
-        position = Step()
-        if self._minutes:
-            position = self._distil(with_own_weights(student))
-            self.evaluate("distilled", student)
+        makers = {"plain_swap": self._plain_swap, "calibrated": self._calibrated}
+        if earlier := self._earlier:
+            say(f"{self.subject.title}: going on after {self._steps_before:,} steps")
+            makers = {"earlier": lambda: earlier.load(self.subject)}
+        else:
+            count, device = len(self._norms), self.original.device
+            say(f"{self.subject.title}: {count} norms to replace, on {device}")
+        for name, make in makers.items():
+            student = make()
+            self._measure(name, student)
+        steps = 0
+        if self._request.distils:
+            self._note(0, self.quality[name])
+            steps = self._distil(carrying.with_own_weights(student))
+            self._note(steps, self._measure("distilled", student))
 
         worst = {name: quality.pop("worst_examples") for name, quality in self.quality.items()}
         saved = best(self.quality)
         self.worst_examples = worst[saved]
         if self.quality[saved] != list(self.quality.values())[-1]:
             del student  # Making the better one again takes less memory than keeping it.
-            student = self._calibrated() if saved == "calibrated" else self._plain_swap()
+            student = makers[saved]()
 
         stress = None
         if self.subject.predicts_next_token:
-            with running_in(student, self._dtype):
-                stress = look_for_runaways(student, self.subject)
-                self.continuations = continuations(student, self.subject)
+            with running_in(student, self.dtype):
+                stress = language.look_for_runaways(student, self.subject)
+                self.continuations = language.continuations(student, self.subject)
 
         with stage("Timing, drawing and saving"):
-            record = self._record(student, saved, position, stress)
-            self._save(student, record)
+            self.timing = time_both(self.original, student, self._batches[0])
+            record = self._record(student, saved, steps, stress)
+            saving.save(self._workspace.result, student, self.subject, record, self._batches)
         self._workspace.publish()
         return record
 
-    def evaluate(self, name: str, model: nn.Module) -> None:
+    def compare(self, model: nn.Module, batches: Iterable[Labelled]) -> dict[str, Any]:
+        with running_in(model, self.dtype):
+            return compare(
+                model,
+                self.original,
+                ((batch.inputs, batch.labels) for batch in batches),
+                embed=self.subject.embed,
+                next_token=self.subject.predicts_next_token,
+            )
+
+    def _measure(self, name: str, model: nn.Module) -> dict[str, Any]:
         with stage(f"Measuring ({name.replace('_', ' ')})") as update:
 
             def batches() -> Iterator[Labelled]:
@@ -141,65 +161,75 @@ class Conversion:
                     yield batch
                     update(count / len(self.held_out))
 
-            with running_in(model, self._dtype):
-                self.quality[name] = self.compare(model, batches())
+            self.quality[name] = quality = self.compare(model, batches())
+        return quality
 
-    def compare(self, model: nn.Module, batches: Iterable[Labelled]) -> dict[str, Any]:
-        modules = self.subject.sentence_modules
-        return compare(
-            model,
-            self.original,
-            ((batch.inputs, batch.labels) for batch in batches),
-            embed=modules if modules and modules.after else None,
-            next_token=self.subject.predicts_next_token,
-        )
-
-    def after_step(self, student: nn.Module, step: Step) -> None:
-        """For studies that follow a run. The time that it takes is not counted."""
+    def _note(self, steps: int, quality: dict[str, Any]) -> None:
+        figures = quality["measures"][quality["measure"]]
+        point = {name: figures[name] for name in ("mean", "interval")}
+        self.history.append({"steps": self._steps_before + steps, **point})
 
     def _plain_swap(self) -> nn.Module:
         """The paper's layer with no fitting: alpha 0.5, and the norm's weight and bias."""
-        model = sharing_weights(self.original)
+        model = carrying.sharing_weights(self.original)
         replace_norms(model, {norm.name: make_dyt(norm, alpha=0.5) for norm in self._norms})
         return model
 
+    def _own_text(self) -> OwnText | None:
+        if isinstance(self.dataset, RunningText) and self.dataset.wants_samples:
+            return OwnText(self._workspace, self.subject, self.dataset.length, self._seed)
+        return None
+
     def _calibrated(self) -> nn.Module:
-        if fitted := load_fitted(self._workspace, self.original):
+        if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
         batches = self._batches
         if self._may_carry:
-            batches = carrier_batches(self._workspace, self.subject, self.dataset)
+            batches = carrying.carrier_batches(
+                self.subject, self.dataset.stream(self._seed), self._own_text()
+            )
         with stage("Fitting each DyT") as update:
             model = dyt.calibrate(
-                sharing_weights(self.original),
+                carrying.sharing_weights(self.original),
                 batches,
-                method=self._method if self._may_carry else "curve",
-                dtype=self._dtype,
-                keep=self._keep,
+                method=self._request.method if self._may_carry else "curve",
+                dtype=self.dtype,
+                keep=self._request.keep,
                 progress=lambda n, of: update(n / of),
             )
         if layouts_in(model):
-            save_fitted(self._workspace, model)
+            carrying.save_fitted(self._workspace, model)
         return model
 
-    def _distil(self, student: nn.Module) -> Step:
-        minutes = self._minutes
-        if isinstance(self.dataset, RunningText) and self.dataset.wants_samples:
-            self._sample(self.dataset, 60 * minutes * _SAMPLING_SHARE)
-            minutes *= 1 - _SAMPLING_SHARE
+    def _distil(self, student: nn.Module) -> int:
+        """Returns the number of steps."""
+        minutes, steps = self._request.minutes, self._request.steps
+        if isinstance(self.dataset, RunningText) and (text := self._own_text()):
+            if minutes:
+                text.by_time("distil", 60 * minutes * _WRITING_SHARE)
+                minutes *= 1 - _WRITING_SHARE
+            elif steps:
+                text.by_count("distil", min(math.ceil(_ROWS_A_STEP * steps), _MAX_ROWS))
+            self.dataset.samples = text.everything()
 
-        example, modules = self._batches[0], self.subject.sentence_modules
-        pooling = modules.pooling if modules else "mean"
-        checks = list(itertools.islice(self.dataset.stream(_VALIDATION_SEED), _VALIDATION_BATCHES))
+        modules, checks = self.subject.sentence_modules, self.dataset.stream(_VALIDATION_SEED)
         with Distiller(
-            student, self.original, example, validation=checks, minutes=minutes, pooling=pooling
+            student,
+            self.original,
+            self._batches[0],
+            validation=list(itertools.islice(checks, _VALIDATION_BATCHES)),
+            minutes=minutes,
+            steps=steps,
+            pooling=modules.pooling if modules else "mean",
         ) as work:
-            checkpoints = Checkpoints(self._workspace, work)
+            checkpoints = Checkpoints(self._workspace, work, self.history)
             start = work.position
             if start.steps:
                 say(f"Resuming after {start.steps} steps, {start.seconds:.0f} seconds into the run")
             with polite_stop() as stop, stage("Distilling", start.done) as update:
-                for step in work.run(self.dataset.stream(seed=start.steps + 1)):
+                for step in work.run(self.dataset.stream(self._seed + start.steps + 1)):
+                    if work.was_validated:
+                        self._note(step.steps, self.compare(student, self.held_out))
                     if stop.is_set():
                         checkpoints.save()
                         raise KeyboardInterrupt("interrupted; the same command resumes the run")
@@ -207,72 +237,47 @@ class Conversion:
                     update(step.done, f"step {step.steps}, loss {step.loss:.3f}")
                     self.after_step(student, step)
                 checkpoints.save()
-            return work.position
+            return work.position.steps
 
-    def _sample(self, dataset: RunningText, seconds: float) -> None:
-        saved, _ = load_tensors(self._workspace, SAMPLES)
-        if "ids" not in saved:
-            with stage("Sampling text from the model") as update:
-                saved["ids"] = sample_text(
-                    self.original,
-                    self.subject.preprocessor,
-                    seconds=seconds,
-                    length=dataset.length,
-                    progress=lambda elapsed: update(elapsed / seconds),
-                )
-            save_tensors(self._workspace, SAMPLES, saved)
-        dataset.samples = torch.cat([rows for _, rows in sorted(saved.items())])
+    def after_step(self, student: nn.Module, step: Step) -> None:
+        """For code that follows a run. The time that it takes is not counted."""
 
     def _record(
-        self, student: nn.Module, saved: str, position: Step, stress: Stress | None
+        self, student: nn.Module, saved: str, steps: int, stress: language.Stress | None
     ) -> dict[str, Any]:
+        request = self._request
+        ours, theirs = map(saving.checkpoint_bytes, (student, self.original))
         layers = {n: m for n, m in student.named_modules() if isinstance(m, dyt.DyT)}
         norms = find_norms(self.original, sent_to(self.original, self._batches[0]))
-        asked = select("keep", self._keep, norms, self.original)
+        asked = select("keep", request.keep, norms, self.original)
+        reasons = self._earlier.record.get("kept", {}) if self._earlier else {}
+        reasons |= {norm.name: "you asked to keep it" for norm in asked}
         return {
-            "version": FORMAT_VERSION,
+            "version": origin.VERSION,
             **self.subject.origin,
-            "data": self._data,
+            "weights": self.subject.fingerprint,
+            "data": describe_data(request.data),
+            "data_fingerprint": self._data_fingerprint,
+            "versions": {m.__name__: str(m.__version__) for m in (dyt, torch, transformers)},
             "device": str(self.original.device),
             "method": "carrier" if layouts_in(student) else "curve",
-            "dtype": str(self._dtype).removeprefix("torch."),
-            "added_bytes": _size(student) - _size(self.original),
-            "minutes": self._minutes,
-            "steps": position.steps,
+            "dtype": self._dtype,
+            "added_bytes": ours - theirs,
+            "minutes": request.minutes,
+            "steps": steps,
+            "seed": request.seed,
             "replaced": {name: {"alpha": layer.alpha.item()} for name, layer in layers.items()},
             "kept": {
-                norm.name: "you asked to keep it" if norm in asked else norm.skip_reason
+                norm.name: reasons.get(norm.name) or norm.skip_reason or "it was not converted"
                 for norm in norms
                 if layers.keys().isdisjoint(norm.names)
             },
             "quality": self.quality,
+            "history": self.history,
+            "earlier": self._earlier.runs if self._earlier else [],
             "saved": saved,
             "stress": stress,
-            "verdict": with_stress(verdict(self.quality[saved]), stress),
-            "timing": time_both(self.original, student, self._batches[0]),
+            "verdict": language.with_stress(verdict(self.quality[saved]), stress),
+            # No two runs take the same time, and --steps promises the same bytes.
+            "timing": self.timing if request.steps is None else None,
         }
-
-    def _save(self, student: Any, record: dict[str, Any]) -> None:
-        folder = self._workspace.result
-        curves = dyt.probe(self.original, self._batches[:_PICTURE_BATCHES])
-        picture = figures.png(figures.overview_figure(curves, self.subject.title))
-        (folder / "s-curves.png").write_bytes(picture)
-        write_json(folder / "conversion.json", record)
-        student.save_pretrained(folder)
-        self.subject.save_processing(folder)
-        remove_paths(folder)
-        self._check_reload(student, folder)
-
-    @torch.no_grad()
-    def _check_reload(self, student: nn.Module, folder: Path) -> None:
-        batch = self.held_out[0].inputs
-        loaded = dyt.from_pretrained(folder).to(self.original.device)
-        ours, theirs = (read_output(run(m, batch), m, batch).values for m in (student, loaded))
-        tolerance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
-        if not torch.allclose(ours, theirs, atol=tolerance, equal_nan=True):
-            raise CommandError("the saved model does not load as it was saved, so none was written")
-
-
-def _size(model: nn.Module) -> int:
-    """Bytes in a checkpoint, which holds a tied weight once."""
-    return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))

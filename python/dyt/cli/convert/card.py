@@ -1,0 +1,63 @@
+"""The model card of a converted folder. It is made from conversion.json alone, so it is public."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from dyt.report.tables import STAGES, quality_table
+
+_BODY = """# {title} with Dynamic Tanh
+
+In this model {replaced} norms are replaced by Dynamic Tanh (DyT), and {kept} stay. It was made by
+`dyt convert` {version}, by the method `{method}` and {steps:,} steps of distillation on {data}.
+`conversion.json` has the settings, and fingerprints of the original and the data. The original's
+licence applies.
+
+Loading it needs the Python package dyt, and transformers 5:
+
+```python
+import dyt
+
+model = dyt.from_pretrained(folder)
+```
+
+Auto classes, `pipeline` and `SentenceTransformer` load it with `trust_remote_code=True`.{limits}
+
+## Quality
+
+It does not compute quite what the original does. Measured in {dtype} against the original, on
+examples that it was not fitted on, the verdict is **{verdict}**.
+The column "{saved}" is this model.
+
+{table}
+{picture}
+![Each norm of the original: its output against its input](s-curves.png)
+"""
+_CARRIED = """
+
+It is for inference, in {dtype} or a more precise type. To train or edit it, call
+`dyt.restore_norms`."""
+_PICTURE = "\n![Held-out quality against steps](quality.png)\n"
+
+
+def model_card(record: dict[str, Any], title: str, *, is_embedder: bool, has_picture: bool) -> str:
+    facts = ModelCardData(
+        base_model=record["model"] if record["revision"] else None,
+        library_name="sentence-transformers" if is_embedder else "transformers",
+        tags=["dyt"],
+    )
+    body = _BODY.format(
+        title=f"`{title}`",
+        replaced=len(record["replaced"]),
+        kept=len(record["kept"]),
+        version=record["versions"]["dyt"],
+        steps=sum(run["steps"] or 0 for run in (*record["earlier"], record)),
+        limits=_CARRIED.format(**record) if record["method"] == "carrier" else "",
+        saved=STAGES[record["saved"]],
+        table=quality_table(record["quality"]).markdown(),
+        picture=_PICTURE if has_picture else "",
+        **{key: record[key] for key in ("method", "data", "dtype", "verdict")},
+    )
+    return f"---\n{facts.to_yaml()}\n---\n\n{body}"

@@ -1,0 +1,58 @@
+"""Has a language model write the text that it is fitted on, and keeps that for a resumed run."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from dyt.cli.convert.checkpoints import load_tensors, save_tensors
+from dyt.cli.models import Subject
+from dyt.cli.progress import stage
+from dyt.cli.workspace import SAMPLES, Workspace
+from dyt.data.sampling import Writer, sample_text
+
+_ROUND, _FEWEST_ROWS = 48, 8  # rows that are written at once
+
+
+class OwnText:
+    def __init__(self, workspace: Workspace, subject: Subject, length: int, seed: int) -> None:
+        self._workspace, self._subject, self._length, self._seed = workspace, subject, length, seed
+        self._saved, _ = load_tensors(workspace, SAMPLES)
+
+    def everything(self) -> Tensor:
+        return torch.cat([rows for _, rows in sorted(self._saved.items())])
+
+    def by_count(self, purpose: str, rows: int) -> Tensor:
+        writer = Writer(self._subject.model, self._subject.preprocessor)
+        names = [f"{purpose} {number}" for number in range(math.ceil(rows / _ROUND))]
+        size = max(math.ceil(rows / len(names)), _FEWEST_ROWS)
+        done_before = len(self._saved.keys() & set(names)) / len(names)
+        with stage(f"Writing text to {purpose} on", done_before) as update:
+            for done, name in enumerate(names):
+
+                def progress(share: float, done: int = done) -> None:
+                    update((done + share) / len(names))
+
+                if name not in self._saved:
+                    self._keep(name, writer.write(size, self._length, (self._seed, name), progress))
+        return torch.cat([self._saved[name] for name in names])
+
+    def by_time(self, purpose: str, seconds: float) -> None:
+        if purpose in self._saved:
+            return
+        with stage(f"Writing text to {purpose} on") as update:
+            rows = sample_text(
+                self._subject.model,
+                self._subject.preprocessor,
+                seconds=seconds,
+                length=self._length,
+                seed=self._seed,
+                progress=lambda elapsed: update(elapsed / seconds),
+            )
+        self._keep(purpose, rows)
+
+    def _keep(self, name: str, rows: Tensor) -> None:
+        self._saved[name] = rows
+        save_tensors(self._workspace, SAMPLES, self._saved)

@@ -1,0 +1,58 @@
+"""Writes the converted folder, and checks that it loads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import dyt
+from dyt.analysis.batches import Batch, run
+from dyt.analysis.outputs import read_output
+from dyt.cli.convert.card import model_card
+from dyt.cli.convert.privacy import remove_paths
+from dyt.cli.errors import CommandError
+from dyt.cli.models import Subject
+from dyt.cli.origin import RECORD
+from dyt.common.files import write_json
+from dyt.report import figures
+from dyt.report.tables import MEASURES
+
+_PICTURE_BATCHES = 4
+
+
+def save(
+    folder: Path, model: Any, original: Subject, record: dict[str, Any], batches: Sequence[Batch]
+) -> None:
+    curves = dyt.probe(original.model, batches[:_PICTURE_BATCHES])
+    figure = figures.overview_figure(curves, original.title)
+    (folder / "s-curves.png").write_bytes(figures.png(figure))
+    histories = [run["history"] for run in (*record["earlier"], record) if run["history"]]
+    if histories:
+        measure = MEASURES[record["quality"][record["saved"]]["measure"]]
+        figure = figures.history_figure(histories, measure, original.title)
+        (folder / "quality.png").write_bytes(figures.png(figure))
+    write_json(folder / RECORD, record)
+    model.save_pretrained(folder)
+    original.save_processing(folder)
+    facts = {"is_embedder": original.sentence_modules is not None, "has_picture": bool(histories)}
+    (folder / "README.md").write_text(model_card(record, original.title, **facts), "utf-8")
+    remove_paths(folder)
+    _check_reload(model, folder, batches[0])
+
+
+@torch.no_grad()
+def _check_reload(model: nn.Module, folder: Path, batch: Batch) -> None:
+    loaded = dyt.from_pretrained(folder).to(model.device)
+    ours, theirs = (read_output(run(m, batch), m, batch).values for m in (model, loaded))
+    tolerance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
+    if not torch.allclose(ours, theirs, atol=tolerance, equal_nan=True):
+        raise CommandError("the saved model does not load as it was saved, so none was written")
+
+
+def checkpoint_bytes(model: nn.Module) -> int:
+    """A checkpoint holds a tied weight once."""
+    return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
