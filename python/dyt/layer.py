@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, cast
 import torch
 from torch import Tensor, nn
 
+from dyt.common.torch_internals import BUFFERS, PARAMETERS, metadata_of
 from dyt.ops.checks import check_squash
 from dyt.ops.dispatch import apply
 
@@ -200,7 +201,7 @@ class DyT(nn.Module):
         # Reading a module's attributes costs as much as a small call's arithmetic.
         state = self.__dict__
         form = (state["normalized_shape"], state["channels_first"], state["squash"])
-        own = state["_parameters"]
+        own = state[PARAMETERS]
         # Parametrisations, pruning and FSDP move parameters out of the dictionary, and tracers
         # watch the attributes.
         if (
@@ -213,7 +214,7 @@ class DyT(nn.Module):
             y = apply(x, own["alpha"], own["weight"], own["bias"], own["shift"], form)
         else:
             y = apply(x, self.alpha, self.weight, self.bias, self.shift, form)
-        if state["_buffers"].get("gain") is not None:
+        if state[BUFFERS].get("gain") is not None:
             y = y * cast(Tensor, self.gain)
         if state["narrows_dtype"] and self.alpha.dtype.itemsize == 2:
             y = y.to(self.alpha.dtype)
@@ -242,7 +243,7 @@ class DyT(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # As a key, the squash would keep the state dict out of other DyT code.
-        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["squash"] = self.squash
+        metadata_of(destination).get(prefix[:-1], {})["squash"] = self.squash
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

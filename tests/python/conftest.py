@@ -6,6 +6,8 @@ import hypothesis
 import pytest
 import torch
 
+from dyt.common.torch_internals import is_watched
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -33,3 +35,5 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    yield
+    assert not is_watched(), "a mode was left on, so no later DyT would run its kernel"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dyt.common.tensors import tensors_in
+from dyt.common.torch_internals import schema_of
 
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu")
 _LARGE = 1 << 18  # elements of an operand
@@ -49,11 +50,11 @@ class Executor:
 
     def _on_meta(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an operator on the meta device, with a cache, since meta kernels are slow Python."""
-        is_pure = not op._schema.is_mutable and not op.is_view and not tensors_in(kwargs)
+        is_pure = not schema_of(op).is_mutable and not op.is_view and not tensors_in(kwargs)
         key = (op, repr(_map(args, _layout)), repr(kwargs)) if is_pure else None
         if key in self._results:
             return _map(self._results[key], lambda tensor: _like(tensor, "meta"))
-        if op._schema.is_mutable and not tensors_in(args)[0].is_meta:
+        if schema_of(op).is_mutable and not tensors_in(args)[0].is_meta:
             return args[0]  # There is nothing to write into a real tensor.
         result = op(*_map(args, lambda t: t if t.is_meta else _like(t, "meta")), **kwargs)
         if is_pure and op is not torch.ops.aten._unsafe_view.default:

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.analysis.dry_run import Executor
 from dyt.analysis.snapshot import leaving_no_mark
 from dyt.common.modes import undisturbed, unfused
 from dyt.common.tensors import storage_of, tensors_in
+from dyt.common.torch_internals import TorchDispatchMode
 
 _OPERATIONS = {
     "linear": "addmm linear _grouped_mm grouped_mm_fallback _int_mm _scaled_mm addmv mv",

@@ -15,6 +15,7 @@ from dyt._core.activity import Activity
 from dyt.analysis.snapshot import leaving_no_mark
 from dyt.common.modes import undisturbed, unfused
 from dyt.common.tensors import tensors_in
+from dyt.common.torch_internals import BatchNorm
 
 Pass = tuple[Callable[..., object], Mapping[str, Any]]  # a model or its method, and the inputs
 
@@ -69,7 +70,7 @@ def _samples_in_training(
             contextlib.suppress(ValueError, RuntimeError),
         ):
             for module in model.modules():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                if isinstance(module, BatchNorm):
                     module.training, module.track_running_stats = True, False
             forward = functools.partial(function, **inputs)
             samples = sample_inputs(model, names, forward, noise) | samples

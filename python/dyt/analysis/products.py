@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dyt.common.torch_internals import schema_of
+
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 
 
@@ -19,7 +21,7 @@ class Operands(NamedTuple):
 def operands_of(op: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Operands | None:
     if name not in ("linear", "addmm", "mm", "matmul", *_CONVOLUTIONS):
         return None
-    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip((a.name for a in schema_of(op).arguments), args, strict=False)) | kwargs
     if name in _CONVOLUTIONS:
         # The zeros of a padding lack the DyT's bias.
         padding = given.get("padding", "valid")

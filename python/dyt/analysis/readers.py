@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.analysis.findings import Findings, Product
 from dyt.analysis.made_up_inputs import comes_from, is_library_model
@@ -24,6 +23,13 @@ from dyt.analysis.products import Operands, operands_of
 from dyt.analysis.regions import ParameterMap, Region, is_ordinary
 from dyt.common.modes import unfused
 from dyt.common.tensors import storage_of, tensors_in
+from dyt.common.torch_internals import (
+    PARAMETERS,
+    TorchDispatchMode,
+    below_autograd,
+    parameters_of,
+    schema_of,
+)
 from dyt.layer import DyT
 
 _DROPOUTS = ("dropout", "feature_dropout")
@@ -48,7 +54,7 @@ def follow(model: nn.Module, run: Callable[[], object], findings: Findings) -> N
             if not comes_from(module, "torch", "ScriptModule"):
                 stack.enter_context(finder.watching(module))
         # Below autograd, a linear layer comes as one operator with its bias.
-        with unfused(), torch._C._AutoDispatchBelowAutograd(), finder:
+        with unfused(), below_autograd(), finder:
             output = run()
     finder.refuse(output, "the model returns its output")
     finder.refuse_survivors()
@@ -84,9 +90,9 @@ class _ReaderFinder(TorchDispatchMode):
             stack.enter_context(module.register_forward_pre_hook(self._enter))
             stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if isinstance(module, DyT):
-                watched = _WatchedParameters(module._parameters)
+                watched = _WatchedParameters(parameters_of(module))
                 watched.on_read = lambda: self._note_attribute_read(module)
-                stack.enter_context(_overriding(module, "_parameters", watched))
+                stack.enter_context(_overriding(module, PARAMETERS, watched))
             elif is_library_model(module) and comes_from(module, "timm"):
                 self._classifiers.append(getattr(module, "get_classifier", tuple)())
                 features = self._as_output(module.forward_features)
@@ -127,7 +133,7 @@ class _ReaderFinder(TorchDispatchMode):
             return
         shape = layer.normalized_shape
         shape += (1,) * (output.dim() - 1 - len(shape) if layer.channels_first else 0)
-        if (bias := layer._parameters.get("bias")) is not None:
+        if (bias := parameters_of(layer).get("bias")) is not None:
             ratio = (output.float() - bias.reshape(shape)).norm() / output.float().norm()
             self._findings.cancellations.setdefault(layer, []).append(float(ratio))
         self._label(output, layer, torch.arange(math.prod(shape), device=output.device).view(shape))
@@ -166,7 +172,7 @@ class _ReaderFinder(TorchDispatchMode):
             self._findings.epsilon = max(self._findings.epsilon, torch.finfo(result.dtype).eps)
         if name.rstrip("_") in _DROPOUTS and self._follow_dropout(name, args, result):
             return result
-        if not func._schema.is_mutable:
+        if not schema_of(func).is_mutable:
             if _reads_no_values(name, args, result) or self._follow_copy(
                 func, name, args, kwargs, result
             ):

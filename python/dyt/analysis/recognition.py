@@ -12,13 +12,23 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
+
+from dyt.common.torch_internals import (
+    BUFFERS,
+    CHILDREN,
+    PARAMETERS,
+    BatchNorm,
+    Convolution,
+    InstanceNorm,
+    buffers_of,
+    children_of,
+    parameters_of,
+)
 
 Shape = tuple[int, ...]
 
-_TORCH_KINDS = {_BatchNorm: "batchnorm", _InstanceNorm: "instancenorm", nn.GroupNorm: "groupnorm"}
-_NEVER_NORMS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd, nn.ModuleList, nn.Sequential)
+_TORCH_KINDS = {BatchNorm: "batchnorm", InstanceNorm: "instancenorm", nn.GroupNorm: "groupnorm"}
+_NEVER_NORMS = (nn.Linear, nn.Embedding, Convolution, nn.ModuleList, nn.Sequential)
 _WIDTH_ATTRIBUTES = ("normalized_shape", "dim", "hidden_size", "num_features", "num_channels")
 _LARGEST_PROBED_MATRIX = 1 << 16
 _STAND_IN_WIDTH = 12
@@ -78,7 +88,8 @@ def narrows_dtype(norm: nn.Module, shape: Shape) -> bool:
     ):
         warnings.simplefilter("ignore")
         twin = _randomised_copy(norm)
-        twin._parameters = {k: p if p is None else p.half() for k, p in twin._parameters.items()}  # type: ignore[misc]
+        own = parameters_of(twin)
+        own.update({name: p.half() for name, p in own.items() if p is not None})
         try:
             y = twin.forward(torch.ones(1, *shape, dtype=torch.float32))
         except Exception:  # Arbitrary code, which may refuse mixed dtypes.
@@ -139,10 +150,10 @@ def _randomised_copy(module: nn.Module) -> nn.Module:
         return like.to("cpu", torch.float32 if like.is_floating_point() else None, copy=True)
 
     state["training"] = False
-    state["_parameters"] = {k: p if p is None else random(p) for k, p in module._parameters.items()}
-    state["_buffers"] = {k: b if b is None else constant(b) for k, b in module._buffers.items()}
-    state["_modules"] = {
-        k: m if m is None else _randomised_copy(m) for k, m in module._modules.items()
+    state[PARAMETERS] = {k: p if p is None else random(p) for k, p in parameters_of(module).items()}
+    state[BUFFERS] = {k: b if b is None else constant(b) for k, b in buffers_of(module).items()}
+    state[CHILDREN] = {
+        k: m if m is None else _randomised_copy(m) for k, m in children_of(module).items()
     }
     return twin
 
@@ -273,7 +284,7 @@ def _describe_torch_norm(twin: nn.Module, base: type[nn.Module], kind: str) -> B
             is_plain = _close(y, base.forward(twin, x))
             break
     weight, bias = (
-        name if twin._parameters.get(name) is not None else None for name in ("weight", "bias")
+        name if parameters_of(twin).get(name) is not None else None for name in ("weight", "bias")
     )
     obstacle = None if is_plain else _FUSED
     return Behaviour(kind, (width,), True, weight, 0.0, bias, obstacle, eps=vars(twin)["eps"])

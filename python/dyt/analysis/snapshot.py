@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.common.tensors import storage_of, tensors_in
+from dyt.common.torch_internals import TorchDispatchMode, is_fsdp_managed, schema_of
 
 
 class Snapshot:
@@ -28,7 +28,7 @@ class Snapshot:
         for module in model.modules():
             # FSDP swaps parameters by itself, and a lazy module cannot unmake its own.
             is_lazy = any(map(nn.parameter.is_lazy, _own_tensors(module)))
-            if not (is_lazy or getattr(module, "_is_fsdp_managed_module", False)):
+            if not (is_lazy or is_fsdp_managed(module)):
                 self._add(module)
 
     def _add(self, module: nn.Module) -> None:
@@ -95,9 +95,7 @@ class _CopyOnWrite(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for place, argument in enumerate(
-            func._schema.arguments if hasattr(func, "_schema") else ()
-        ):
+        for place, argument in enumerate(getattr(schema_of(func), "arguments", ())):
             # Batch norm's schema does not say that it updates its statistics.
             if argument.name.startswith("running_") or getattr(argument.alias_info, "is_write", 0):
                 given = args[place] if place < len(args) else kwargs.get(argument.name)

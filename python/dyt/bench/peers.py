@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.common.timing import Job
+from dyt.common.torch_internals import inductor_metrics
 
 
 class FourLineDyT(nn.Module):
@@ -26,7 +27,7 @@ class FourLineDyT(nn.Module):
 
 def compiled(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     """Compiles the module for this input, and raises if Inductor fell back to scalar code."""
-    from torch._inductor import metrics
+    metrics = inductor_metrics()
 
     vectorised = metrics.generated_cpp_vec_kernel_count
     fast: Callable[[Tensor], Tensor] = torch.compile(module, dynamic=False, fullgraph=True)

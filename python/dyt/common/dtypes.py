@@ -2,6 +2,8 @@
 
 import torch
 
+from dyt.common.torch_internals import has_bfloat16_cpu
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -19,6 +21,5 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         with torch.cuda.device(device):
             native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
-        native = device.type == "cpu" and supported is not None and supported()
+        native = device.type == "cpu" and has_bfloat16_cpu()
     return torch.bfloat16 if native else torch.float32

@@ -15,6 +15,12 @@ from dyt.analysis.norms import NOT_RUN, check_arguments
 from dyt.analysis.parents import weight_reader
 from dyt.analysis.regions import Region, is_ordinary, whole
 from dyt.common.tables import Table
+from dyt.common.torch_internals import (
+    children_of,
+    forward_hooks_of,
+    forward_pre_hooks_of,
+    parameters_of,
+)
 from dyt.folding.observing import observe
 from dyt.folding.scalars import gain_obstacles, scale_obstacles
 from dyt.layer import DyT
@@ -129,7 +135,7 @@ def decide(model: nn.Module, findings: Findings, trials: Sequence[Trial]) -> Fol
     for name, module in model.named_modules():
         if name in staying and module.gain is not None:
             scalar, reason = "gain", next(gain_obstacles(model, name), None)
-        elif ATTRIBUTE in module._modules:
+        elif ATTRIBUTE in children_of(module):
             scalar, reason = ATTRIBUTE, next(scale_obstacles(model, name, findings, trials), None)
         else:
             continue
@@ -162,7 +168,7 @@ class _FoldRules:
             yield NOTHING_TO_MOVE
         if layer in self._carried:
             yield "its scale is carried in the stream, and its bias keeps the offset small"
-        own = [layer._parameters.get(name, 0) for name in ("weight", "bias")]
+        own = [parameters_of(layer).get(name, 0) for name in ("weight", "bias")]
         if type(layer).forward is not DyT.forward:
             yield "it has a forward of its own"
         if not all(p is None or (isinstance(p, nn.Parameter) and is_ordinary(p)) for p in own):
@@ -253,7 +259,9 @@ def owner(model: nn.Module, name: str) -> nn.Module:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+    return bool(forward_hooks_of(module) or forward_pre_hooks_of(module)) or "forward" in vars(
+        module
+    )
 
 
 def _covers(regions: list[Region], size: int) -> bool:

@@ -12,6 +12,7 @@ from dyt.analysis.checking import Trial
 from dyt.analysis.findings import Findings
 from dyt.analysis.parents import weight_reader
 from dyt.analysis.regions import ParameterMap, is_ordinary
+from dyt.common.torch_internals import children_of, forward_hooks_of, parameters_of
 from dyt.layer import DyT
 from dyt.surgery.embedding_scale import ATTRIBUTE, KEY, EmbeddingScale, hook_of
 from dyt.surgery.fold_guards import mark_folded
@@ -38,7 +39,7 @@ def scale_obstacles(
 ) -> Iterator[str]:
     """Yields the reasons why the named table cannot absorb its scale. Take only the first."""
     table = model.get_submodule(name)
-    weight, hook = table._parameters.get("weight"), hook_of(table)
+    weight, hook = parameters_of(table).get("weight"), hook_of(table)
     if weight is None or not is_ordinary(weight) or "base_layer" in name.split("."):
         yield "the table is parametrised, quantised or under an adapter"
     assert weight is not None
@@ -52,8 +53,8 @@ def scale_obstacles(
         yield "the table did not run on the example"
     if findings.readers[own] != {table} or weight_reader(model, name, values_only=True):
         yield "other code reads the table"
-    if next(iter(table._forward_hooks.values()), None) is not hook or any(
-        (other := hook_of(m)) and other.is_borrowed and other.scale is table._modules[ATTRIBUTE]
+    if next(iter(forward_hooks_of(table).values()), None) is not hook or any(
+        (other := hook_of(m)) and other.is_borrowed and other.scale is children_of(table)[ATTRIBUTE]
         for m in model.modules()
     ):
         yield "a hook comes before the scale, or another table shares it"

@@ -82,7 +82,9 @@ def _load_concrete_class(
 
 def _is_converted(path: Any, options: dict[str, Any]) -> bool:
     """This runs for every model that the process loads, so it downloads nothing."""
-    place = {name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options}
+    place = {
+        name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options
+    }
     try:
         return KEY in read_config(os.fspath(path), place | {"local_files_only": True})
     except (OSError, ValueError):

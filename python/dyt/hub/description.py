@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from dyt.common.torch_internals import children_of
 from dyt.layer import DyT
 from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.carried import layouts_in
@@ -47,7 +48,7 @@ def describe(model: nn.Module) -> Record | None:
         name = _WRAPPERS.sub("", path).removesuffix(".")
         if isinstance(module, DyT):
             layers.setdefault(module, _describe_layer(module))["names"].append(name)
-        if ATTRIBUTE in module._modules:
+        if ATTRIBUTE in children_of(module):
             scales[name] = getattr(module, ATTRIBUTE).init_scale or 0.0
         if has_added_bias(module):
             biases.append(name)

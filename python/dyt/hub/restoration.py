@@ -11,6 +11,7 @@ from torch import nn
 
 from dyt.analysis.norms import nearest_parameter
 from dyt.analysis.recognition import Recogniser, narrows_dtype
+from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.checkpoint import Checkpoint, Stored
 from dyt.hub.description import KEY, VERSION, Record, describe, map_strings, names_in, renamed
 from dyt.layer import DyT
@@ -149,7 +150,7 @@ class Restoration:
 
 
 def add_record_hook(model: nn.Module) -> None:
-    if _note_record not in model._state_dict_hooks.values():
+    if not has_state_dict_hook(model, _note_record):
         model.register_state_dict_post_hook(_note_record)
 
 

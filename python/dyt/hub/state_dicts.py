@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.description import KEY, Record, validate
 from dyt.hub.restoration import Restoration, add_record_hook, infer, located
 from dyt.layer import DyT
@@ -20,7 +21,7 @@ _PENDING = "_dyt_restoration"
 def add_state_dict_hooks(model: nn.Module) -> None:
     """Pickled models name these hooks, so they must keep their names."""
     add_record_hook(model)
-    if _finish not in model._load_state_dict_post_hooks.values():
+    if not has_state_dict_hook(model, _finish):
         model.register_load_state_dict_pre_hook(_add_stored_layers)
         model.register_load_state_dict_post_hook(_finish)
 

@@ -8,32 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
 
 from dyt._core.layer import backward as kernel_backward
+from dyt.common.torch_internals import is_tracing, is_transformed, is_watched, raw_apply
 from dyt.ops.checks import check_storage
 from dyt.ops.formula import Form, formula
 
 _NAMES = ("the incoming gradient", "x", "alpha", "weight", "bias", "shift")
 
 
-def is_watched() -> bool:
-    """Whether a dispatch mode, a transform or a tracer would miss what the kernel does."""
-    return (
-        _python_dispatch._is_in_torch_dispatch_mode
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
-
-
 def suits_a_function(*inputs: Tensor | None) -> bool:
     """Whether the functions below may take these: they have no rule for transforms or tangents."""
     return not (
-        _are_functorch_transforms_active()
-        or _is_tracing()
+        is_transformed()
+        or is_tracing()
         or any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in inputs)
     )
 
@@ -53,8 +42,7 @@ def _formula_gradients(dy: Tensor, saved: tuple[Any, ...], form: Form) -> tuple[
 
 
 class _Function(torch.autograd.Function):
-    # Older torch wraps this in microseconds of Python for torch.func, which never gets here.
-    apply = vars(torch._C._FunctionBase)["apply"]
+    apply = raw_apply  # torch.func never gets here
 
 
 class DyTFunction(_Function):

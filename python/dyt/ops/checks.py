@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dyt.common.dtypes import HALF_DTYPES, mixes
+from dyt.common.torch_internals import has_storage
 from dyt.ops.formula import SQUASHES, Form
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -15,7 +16,7 @@ def check_storage(name: str, value: Tensor) -> None:
     if (
         type(value) in PLAIN_TYPES
         and not torch.compiler.is_dynamo_compiling()
-        and torch._C._has_storage(value)
+        and has_storage(value)
         and value.untyped_storage().nbytes() == 0
         and value.numel() > 0
     ):

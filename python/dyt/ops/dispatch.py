@@ -5,40 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 import dyt.ops.library  # noqa: F401  (registers torch.ops.dyt)
 from dyt._core.layer import add_forward as kernel_add_forward
 from dyt._core.layer import forward as kernel_forward
 from dyt.common.dtypes import mixes
-from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, is_watched, suits_a_function
+from dyt.common.torch_internals import is_exporting, is_in_forward_mode, is_transformed, is_watched
+from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, suits_a_function
 from dyt.ops.checks import PLAIN_TYPES, check_arguments, check_residual
 from dyt.ops.first_use import trusted, warn_of_formula
 from dyt.ops.formula import Form, formula
 
 # In a compiled graph, calling an operator costs more than Inductor's tanh of this many elements.
 _FUSE_UP_TO = 2048
-_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-
-
-def _is_exporting() -> bool:
-    # Under torch.compile, torch 2.10 takes is_exporting() to be always true, but reads its flag.
-    if _HAS_EXPORT_FLAG:
-        return bool(torch.compiler._is_exporting_flag)  # type: ignore[attr-defined, unused-ignore]
-    return torch.compiler.is_exporting()
 
 
 def _operator_may_run(x: Tensor, *others: Tensor | None) -> bool:
-    if not is_compiling() or _is_exporting() or _are_functorch_transforms_active():
+    if not is_compiling() or is_exporting() or is_transformed():
         return False
     # Imported here, where the compiler has loaded it anyway, since it brings in sympy.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     if not x.is_nested and statically_known_true(x.numel() <= _FUSE_UP_TO):
         return False
-    return forward_ad._current_level < 0 and all(
+    return not is_in_forward_mode() and all(
         type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
         and not tensor.is_nested

@@ -17,6 +17,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from dyt.common.torch_internals import TorchDispatchMode
+
 Stop = TypeVar("Stop")
 # A forward pass, which is given the function to call wherever it should pause.
 Forward = Callable[[Callable[[Stop], None]], object]
@@ -25,6 +27,15 @@ Context = Callable[[], AbstractContextManager[object]]
 
 class _Abandoned(BaseException):
     """Unwinds a pass that is no longer needed."""
+
+
+def _restoring_mode_flags() -> TorchDispatchMode:
+    """A mode under which nothing runs.
+
+    PyTorch notes for the whole process that a mode is active, and each mode puts back what it
+    found. Passes end in any order, and would leave the note, which turns off every DyT's kernel.
+    """
+    return TorchDispatchMode()
 
 
 class Pass(threading.Thread, Generic[Stop]):
@@ -47,8 +58,9 @@ class Pass(threading.Thread, Generic[Stop]):
         """Runs the pass to its next pause, or to its end."""
         if self.ident is None:
             self.start()
-        self._may_run.release()
-        self._paused.acquire()
+        with _restoring_mode_flags():
+            self._may_run.release()
+            self._paused.acquire()
         if self._error is not None:
             raise self._error
 
@@ -64,8 +76,10 @@ class Pass(threading.Thread, Generic[Stop]):
     def close(self) -> None:
         self._abandoned = True
         if self.ident is not None:
-            self._may_run.release(2)  # One more, in case an interrupt came before it took the last.
-            self.join()
+            with _restoring_mode_flags():
+                # One more, in case an interrupt came before it took the last.
+                self._may_run.release(2)
+                self.join()
 
     def run(self) -> None:
         self._may_run.acquire()

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.common.dtypes import HALF_DTYPES
+from dyt.common.torch_internals import TorchDispatchMode
 
 _aten = torch.ops.aten
 _LINEAR = (_aten.linear.default, _aten.addmm.default, _aten.mm.default, _aten.matmul.default)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
+from dyt.common.torch_internals import children_of
+
 _MARK = "dyt_added_bias"
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -26,7 +28,7 @@ def add_bias(module: nn.Module) -> None:
 
 def _pass_on_mark(owner: nn.Module, name: str, new: nn.Module | None) -> None:
     """A layer that takes a marked one's place, as a resized head does, has an added bias too."""
-    old = owner._modules.get(name)
+    old = children_of(owner).get(name)
     if old is not None and new is not None and _MARK in vars(old) and takes_bias(new):
         vars(new)[_MARK] = True
 

@@ -13,6 +13,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from dyt.common.torch_internals import (
+    children_of,
+    forward_hooks_of,
+    forward_pre_hooks_of,
+    load_pre_hooks_of,
+    parameters_of,
+)
 from dyt.surgery.carried import BASIS, LAYOUT, Entrance, Layout, leave
 
 GUARD = "dyt_guard"
@@ -71,7 +78,7 @@ class Guard(nn.Module):
         if torch.compiler.is_compiling():
             return
         for path, length in self.lengths.items():
-            if len(getattr(_at(model, path), "_modules", ())) != length:
+            if (blocks := _at(model, path)) is None or len(children_of(blocks)) != length:
                 refuse(f"blocks were added to {path} or taken out", "change the blocks")
         weights = set()
         for path, shape in self.shapes.items():
@@ -79,7 +86,7 @@ class Guard(nn.Module):
             if module is None or vars(module).get(_PLACE) != path:
                 refuse(f"{path} was replaced", "replace it")
             if shape is not None:
-                weight = module._parameters.get("weight")
+                weight = parameters_of(module).get("weight")
                 is_plain = type(weight) in (nn.Parameter, Tensor)
                 if weight is None or not is_plain or weight.shape != shape or id(weight) in weights:
                     refuse(f"the weight of {path} was tied, resized, quantised or wrapped")
@@ -113,7 +120,7 @@ class Guard(nn.Module):
 def _at(module: Any, path: str) -> nn.Module | None:
     """As get_submodule, several times faster."""
     for name in path.split(".") if path else ():
-        module = None if module is None else module._modules.get(name)
+        module = None if module is None else children_of(module).get(name)
     return module  # type: ignore[no-any-return]
 
 
@@ -165,14 +172,14 @@ def guard(model: nn.Module, layout: Layout) -> None:
 def _in_order_of_casting(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _in_order_of_casting(child)
-    if any(p is not None for p in module._parameters.values()):
+    if any(p is not None for p in parameters_of(module).values()):
         yield module
 
 
 def unguard(model: nn.Module) -> None:
     """Takes out all that `guard` put in, and the hooks of `carried.attach`."""
     for module in list(model.modules()):
-        module._modules.pop(GUARD, None)
+        children_of(module).pop(GUARD, None)
         for name in (_PLACE, _RESIZE, LAYOUT):
             vars(module).pop(name, None)
         for table in hook_tables(module):
@@ -183,7 +190,7 @@ def unguard(model: nn.Module) -> None:
 
 
 def hook_tables(module: nn.Module) -> list[Any]:
-    return [module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_pre_hooks]
+    return [forward_pre_hooks_of(module), forward_hooks_of(module), load_pre_hooks_of(module)]
 
 
 @contextlib.contextmanager
@@ -198,7 +205,7 @@ def allowing_backward(model: nn.Module) -> Iterator[None]:
 
 def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> None:
     """Runs before any module gets a submodule. Only this sees an adapter that is merged at once."""
-    old = owner._modules.get(name)
+    old = children_of(owner).get(name)
     path = None if old is None else vars(old).get(_PLACE)
     # DataParallel's replicas have the mark.
     if path is not None and (new is None or vars(new).get(_PLACE) != path):

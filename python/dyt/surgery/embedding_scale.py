@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dyt._core import recipe
 from dyt.common.tensors import storage_of
+from dyt.common.torch_internals import children_of, forward_hooks_of
 
 ATTRIBUTE = "dyt_scale"
 KEY = f"{ATTRIBUTE}.scale"
@@ -122,14 +123,14 @@ class ScaleHook:
 
     def __call__(self, table: nn.Module, args: Any, output: Tensor) -> Any:
         # A replica of DataParallel has the original's hook, and a scale of its own.
-        scale: Any = table._modules.get(ATTRIBUTE, self.scale)
+        scale: Any = children_of(table).get(ATTRIBUTE, self.scale)
         return scale(output)
 
 
 def hook_of(table: nn.Module) -> ScaleHook | None:
-    hooks = table._forward_hooks
+    hooks = forward_hooks_of(table)
     for key, hook in hooks.items():
-        if hook is _scale_output and ATTRIBUTE in table._modules:
+        if hook is _scale_output and ATTRIBUTE in children_of(table):
             hook = hooks[key] = ScaleHook(table.get_submodule(ATTRIBUTE))
         if isinstance(hook, ScaleHook):
             return hook
@@ -138,7 +139,7 @@ def hook_of(table: nn.Module) -> ScaleHook | None:
 
 def _scale_output(table: nn.Module, args: Any, output: Tensor) -> Any:
     """The hook that pickles of the first release name."""
-    if ATTRIBUTE not in table._modules:
+    if ATTRIBUTE not in children_of(table):
         raise RuntimeError(
             "this model was pickled by an earlier dyt, and quantising its table dropped the "
             "embedding scale; load its state dict into a newly converted model, and quantise that"

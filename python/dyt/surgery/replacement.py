@@ -10,18 +10,8 @@ from torch import nn
 
 from dyt.analysis.norms import Norm
 from dyt.analysis.recognition import narrows_dtype
+from dyt.common.torch_internals import CALL_HOOKS, children_of, is_fsdp_managed
 from dyt.layer import DyT
-
-_HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_is_full_backward_hook",
-)
 
 
 def make_dyt(norm: Norm, *, alpha: float, squash: str = "tanh", bias: bool | None = None) -> DyT:
@@ -77,17 +67,17 @@ def swap(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
             raise ValueError(f"{name} is offloaded; convert the model before dispatching it")
 
     for parent in list(model.modules()):
-        for key, child in parent._modules.items():
+        for key, child in children_of(parent).items():
             if child in successors:
-                parent._modules[key] = successors[child]
+                children_of(parent)[key] = successors[child]
     for old, layer in successors.items():
         _carry_hooks(old, layer)
     _turn_off_nested_tensors(model)
 
 
 def _carry_hooks(old: nn.Module, layer: nn.Module) -> None:
-    if not any(getattr(layer, table) for table in _HOOK_TABLES):
-        for table in _HOOK_TABLES:  # The same dicts, so that the user's handles still remove them.
+    if not any(getattr(layer, table) for table in CALL_HOOKS):
+        for table in CALL_HOOKS:  # The same dicts, so that the user's handles still remove them.
             setattr(layer, table, getattr(old, table))
     if hasattr(old, "_hf_hook") and not hasattr(layer, "_hf_hook"):
         importlib.import_module("accelerate.hooks").add_hook_to_module(layer, old._hf_hook)
@@ -104,7 +94,7 @@ def _turn_off_nested_tensors(model: nn.Module) -> None:
 
 def refuse_if_distributed(model: nn.Module, verb: str = "convert") -> None:
     for name, module in model.named_modules():
-        is_sharded = getattr(module, "_is_fsdp_managed_module", False) or any(
+        is_sharded = is_fsdp_managed(module) or any(
             hasattr(p, "device_mesh") for p in module.parameters(recurse=False)
         )
         if is_sharded or isinstance(module, nn.parallel.DistributedDataParallel):

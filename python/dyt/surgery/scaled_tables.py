@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.common.torch_internals import children_of, forward_hooks_of
 from dyt.layer import DyT
 from dyt.surgery.embedding_scale import ATTRIBUTE, KEY, EmbeddingScale, ScaleHook, hook_of
 
@@ -46,8 +47,10 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
 def remove_scale(model: nn.Module, table: nn.Module) -> None:
     """Takes the scale off a table, and off its place in the model."""
     hook = hook_of(table)
-    del table._forward_hooks[next(k for k, other in table._forward_hooks.items() if other is hook)]
-    del table._modules[ATTRIBUTE]
+    del forward_hooks_of(table)[
+        next(k for k, other in forward_hooks_of(table).items() if other is hook)
+    ]
+    del children_of(table)[ATTRIBUTE]
     for owner in model.modules():
         places = vars(owner).get(_PLACES, {})
         for name in [name for name, other in places.items() if other is hook]:
@@ -60,7 +63,7 @@ def _attach(table: nn.Module, hook: ScaleHook) -> None:
     if hook_of(table) is None:
         table.register_forward_hook(hook, prepend=True)
     if not hook.is_borrowed:
-        table._modules.setdefault(ATTRIBUTE, hook.scale)
+        children_of(table).setdefault(ATTRIBUTE, hook.scale)
         tokens = getattr(hook.scale, "tokens", None)
         if tokens and hook_of(tokens[0]) is hook:
             tokens[0] = table
@@ -71,7 +74,7 @@ def _remember_places(model: nn.Module) -> None:
     for owner in model.modules():
         _lend_encoders_scale(owner)
     for owner in model.modules():
-        for name, table in owner._modules.items():
+        for name, table in children_of(owner).items():
             if table is not None and (hook := hook_of(table)):
                 if _PLACES not in vars(owner):
                     vars(owner)[_PLACES] = {}
@@ -107,7 +110,7 @@ def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> nn.Mod
         return None
     if name == "base_layer" and hook_of(new):
         _tell_adapter(owner)
-    old = owner._modules.get(name)
+    old = children_of(owner).get(name)
     if isinstance(old, nn.Embedding) and _PLACES not in vars(owner):
         _remember_places(owner)  # A pickle of the first release has none.
     hook = vars(owner).get(_PLACES, {}).get(name)
@@ -128,14 +131,14 @@ def _twin(module: nn.Module, hook: ScaleHook) -> nn.Module:
     """The same weights under another scale, as when an encoder and a decoder get one table."""
     twin = copy.copy(module)
     vars(twin).update({k: copy.copy(v) for k, v in vars(module).items() if isinstance(v, dict)})
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None and _hooks_in(child):
-            twin._modules[name] = _twin(child, hook)
+            children_of(twin)[name] = _twin(child, hook)
             _tell_adapter(twin)
-    for key, other in module._forward_hooks.items():
+    for key, other in forward_hooks_of(module).items():
         if isinstance(other, ScaleHook):
-            twin._forward_hooks[key] = hook
-            twin._modules.pop(ATTRIBUTE, None)
+            forward_hooks_of(twin)[key] = hook
+            children_of(twin).pop(ATTRIBUTE, None)
             _attach(twin, hook)
     return twin
 
@@ -158,8 +161,8 @@ def _mend(owner: nn.Module, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
     for name, hook in vars(owner).get(_PLACES, {}).items():
-        table = owner._modules.get(name)
-        if table is None or ATTRIBUTE in table._modules:
+        table = children_of(owner).get(name)
+        if table is None or ATTRIBUTE in children_of(table):
             continue
         if hook_of(table) is hook or (_is_table(table) and not _hooks_in(table)):
             _attach(table, hook)
@@ -173,7 +176,7 @@ def _tell_adapter(adapter: nn.Module) -> None:
 
 def _scale_for_adapter(adapter: Any) -> Any:
     factor, table = type(adapter)._get_embed_scale(adapter), adapter.get_base_layer()
-    for hook in table._forward_hooks.values():
+    for hook in forward_hooks_of(table).values():
         if isinstance(hook, ScaleHook):
             one = torch.ones((), dtype=table.weight.dtype)
             return hook(table, (), one if factor is None else factor)
@@ -189,7 +192,7 @@ def _fill_absent_scales(model: nn.Module, state: dict[str, Tensor], prefix: str,
     given = {id(parameter): state[name] for name, parameter in named if name in state}
     for name, table in modules.items():
         rows = given.get(id(getattr(table, "weight", None))) if hook_of(table) else None
-        if ATTRIBUTE in table._modules and rows is not None:
+        if ATTRIBUTE in children_of(table) and rows is not None:
             scale = table.get_parameter(KEY)
             one = rows.new_ones(1) if scale.is_meta else torch.ones_like(scale)
             state.setdefault(f"{name}.{KEY}", given.get(id(scale), one))

@@ -18,6 +18,7 @@ from dyt.analysis.roles import OFF_STREAM, Structure
 from dyt.analysis.tracing import explaining_failure
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import undisturbed
+from dyt.common.torch_internals import is_fsdp_managed, synchronised_parameters
 from dyt.layer import DyT
 from dyt.training.cautions import name_some
 from dyt.training.decay import added_modules
@@ -186,11 +187,11 @@ def _optimizer_faults(
 def _unsynchronised(model: nn.Module) -> Iterator[nn.Module]:
     for wrapper in model.modules():
         if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-            known = set(map(id, wrapper._module_parameters))
+            known = set(map(id, synchronised_parameters(wrapper)))
             for module in added_modules(wrapper).values():
                 if any(p.requires_grad and id(p) not in known for p in module.parameters()):
                     yield module
         elif hasattr(wrapper, "reshard"):
             for module in added_modules(wrapper).values():
-                if not getattr(module, "_is_fsdp_managed_module", False):
+                if not is_fsdp_managed(module):
                     yield module

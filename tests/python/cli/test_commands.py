@@ -4,7 +4,6 @@ import html.parser
 import itertools
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,7 +128,7 @@ def test_timing_on_a_slow_machine_makes_few_calls(monkeypatch):
     original, batch = Stack(depth=8), batches(1)[0]
     student = dyt.calibrate(copy.deepcopy(original), [batch])
     clock = itertools.count(0.0)  # Each reading takes a second.
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(timing, "clock_for", lambda _: lambda: next(clock))
     times = timing.time_both(original, student, batch)
     assert times["layers"][0]["dyt"]["median"] == times["whole"]["norm"]["median"] == 1
     assert next(clock) < 20

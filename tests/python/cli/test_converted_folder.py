@@ -103,7 +103,7 @@ def test_a_sentence_transformers_model_is_scored_and_saved_with_its_own_modules(
     assert record["quality"][record["saved"]]["measures"]["cosine"]["mean"] == pytest.approx(
         cosine, abs=1e-5
     )
-    assert not (out / "README.md").exists()
+    assert "library_name: sentence-transformers" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_held_out_texts_are_never_trained_on_even_when_repeated():
 
     held_out = rows(batch.inputs for batch in dataset.held_out())
     trained = rows(itertools.islice(dataset.stream(seed=1), 100))
-    assert (len(held_out), len(trained), len(held_out & trained)) == (6, 54, 0)
+    assert (len(held_out), len(trained), len(held_out & trained)) == (10, 50, 0)
 
 
 def test_builtin_text_holds_out_what_it_never_gives():

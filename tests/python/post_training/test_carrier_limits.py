@@ -144,7 +144,9 @@ def test_distillation_brings_it_closer_and_leaves_it_guarded(family):
             direction = next(b for n, b in model.named_buffers() if n.endswith("direction"))
             matrix = model.get_parameter(name).data
             matrix = matrix.T if family == "gpt2" else matrix
-            matrix += torch.outer(direction, 4 * matrix[0].median().abs().clamp(min=0.2).expand(matrix.shape[1]))
+            matrix += torch.outer(
+                direction, 4 * matrix[0].median().abs().clamp(min=0.2).expand(matrix.shape[1])
+            )
     before = error(model, family)
     dyt.distill(model, teacher, batches(family, 16, seed=2), steps=20)
     print(before, error(model, family), error(converted(family), family))

@@ -194,16 +194,23 @@ def test_quality_matches_the_models_own_loss_and_names_the_worst_example():
 
 
 @pytest.mark.parametrize(
-    ("measure", "mean", "worst", "expected"),
+    ("measure", "mean", "margin", "worst", "examples", "expected"),
     [
-        ("cosine", 0.995, 0.97, "close"),
-        ("cosine", 0.995, 0.5, "fair"),
-        ("cosine", 0.94, 0.93, "poor"),
-        ("divergence", 0.05, 0.2, "close"),
-        ("divergence", 0.2, 0.4, "fair"),
-        ("divergence", 1.0, 2.0, "poor"),
+        ("cosine", 0.995, 0.001, 0.97, 50, "close"),
+        ("cosine", 0.995, 0.001, 0.5, 50, "fair"),
+        ("cosine", 0.94, 0.001, 0.93, 50, "poor"),
+        ("divergence", 0.05, 0.01, 0.2, 50, "close"),
+        ("divergence", 0.09, 0.02, 0.2, 50, "fair"),
+        ("divergence", 0.2, 0.01, 0.4, 50, "fair"),
+        ("divergence", 1.0, 0.01, 2.0, 50, "poor"),
+        ("divergence", 0.25, 0.1, 0.5, 50, "undecided"),
+        ("divergence", 0.01, 0.001, 0.02, 4, "undecided"),
+        ("divergence", 1.0, 0.1, 1.1, 4, "poor"),
     ],
 )
-def test_the_verdict_follows_the_mean_and_the_worst_case(measure, mean, worst, expected):
-    quality = {"measure": measure, "measures": {measure: {"mean": mean, "worst": worst}}}
+def test_the_verdict_follows_the_interval_and_the_worst_case(
+    measure, mean, margin, worst, examples, expected
+):
+    figures = {"mean": mean, "interval": [mean - margin, mean + margin], "worst": worst}
+    quality = {"measure": measure, "examples": examples, "measures": {measure: figures}}
     assert verdict(quality) == expected

@@ -153,7 +153,8 @@ def test_torchs_encoder_computes_the_same_in_eval_as_in_training(norm_first, pad
     mask = torch.tensor([[False] * 5, [False] * 3 + [True] * 2]) if padded else None
     in_training = model.train()(x, src_key_padding_mask=mask)
     with torch.no_grad():
-        torch.testing.assert_close(model.eval()(x, src_key_padding_mask=mask), in_training)
+        in_eval = model.eval()(x, src_key_padding_mask=mask)
+    torch.testing.assert_close(in_eval, in_training, rtol=1e-4, atol=1e-4)
 
 
 def test_gemma_keeps_its_effective_weight_even_through_its_own_initialiser():

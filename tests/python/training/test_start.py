@@ -73,7 +73,7 @@ class NeedsUnitSphere(PostNorm):
 
 def test_a_start_that_fails_on_unlike_inputs_is_undone():
     model = NeedsUnitSphere()
-    with pytest.raises(ValueError, match=r"another length.*input of last has the std nan"):
+    with pytest.raises(ValueError, match=r"a greater length.*input of last has the std nan"):
         dyt.convert(model, {"x": noise(4, 5, 16)})
     assert type(model.norm) is type(model.last) is nn.LayerNorm
 

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dyt.analysis.batches import Batch, run
@@ -24,6 +23,7 @@ from dyt.analysis.regions import ParameterMap
 from dyt.analysis.snapshot import leaving_no_mark
 from dyt.common.modes import unfused
 from dyt.common.tensors import tensors_in
+from dyt.common.torch_internals import TorchDispatchMode
 
 _PASSING = {
     *("alias", "clone", "contiguous", "detach", "dropout", "expand", "flatten", "index"),

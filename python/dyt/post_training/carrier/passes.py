@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dyt.analysis.batches import Batch, Call, device_of, run, watching
 from dyt.analysis.products import operands_of
 from dyt.common.modes import unfused
 from dyt.common.tensors import storage_of
+from dyt.common.torch_internals import TorchDispatchMode
 from dyt.post_training.carrier.graph import name_of
 from dyt.post_training.carrier.streams import Stream, Writer, refuse
 from dyt.post_training.lockstep import Pass

@@ -1,0 +1,137 @@
+"""All that dyt uses of PyTorch beyond its documented interface. A test holds each name.
+
+The modules of dyt also override `_apply`, `_save_to_state_dict` and `_load_from_state_dict`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+BatchNorm = nn.modules.batchnorm._BatchNorm
+InstanceNorm = nn.modules.instancenorm._InstanceNorm
+Convolution = nn.modules.conv._ConvNd
+
+is_transformed = torch._C._are_functorch_transforms_active
+is_tracing = torch._C._is_tracing
+has_storage = torch._C._has_storage
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# `autograd.Function.apply`, without the microseconds of Python that older torch puts round it.
+raw_apply = vars(torch._C._FunctionBase)["apply"]
+
+# Keys of a module's `__dict__`.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+CALL_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_is_full_backward_hook",
+)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform or a tracer would miss what the kernel does."""
+    return (
+        _python_dispatch._is_in_torch_dispatch_mode
+        or is_transformed()
+        or is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def is_exporting() -> bool:
+    # Under torch.compile, torch 2.10 takes is_exporting() to be always true, but reads its flag.
+    if _HAS_EXPORT_FLAG:
+        return bool(torch.compiler._is_exporting_flag)  # type: ignore[attr-defined, unused-ignore]
+    return torch.compiler.is_exporting()
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hides operations from dispatch modes and from the transforms of torch.func."""
+    with _python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
+
+
+def schema_of(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def forward_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def load_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._load_state_dict_pre_hooks
+
+
+def has_state_dict_hook(module: nn.Module, hook: object) -> bool:
+    """One that runs after saving or after loading."""
+    return hook in (
+        *module._state_dict_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    )
+
+
+def metadata_of(state_dict: Any) -> dict[str, Any]:
+    return getattr(state_dict, "_metadata", {})
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+def synchronised_parameters(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:
+    return list(wrapper._module_parameters)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` returned."""
+    return children_of(module).get("_orig_mod", module)  # type: ignore[no-any-return]
+
+
+def inductor_metrics() -> Any:
+    from torch._inductor import metrics
+
+    return metrics
+
+
+def has_bfloat16_cpu() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
