@@ -89,7 +89,7 @@ Checkpoint::Checkpoint(const std::string& folder) {
   }
   for (const json& part : record.value("carried", json::array())) {
     for (const json& stream : part.at("layout").at("streams")) {
-      require_settings(stream, {{"entrance", nullptr}});
+      require_settings(stream, {{"entrance", nullptr}, {"kept", json::array()}});
     }
   }
 

@@ -53,6 +53,21 @@ def convnext(width: int, depth: int) -> nn.Module:
     return model
 
 
+def convnext_tiny(width: int, depth: int) -> nn.Module:
+    """ConvNeXt-T at width 768 and depth 18. Its stem is padded, so that 28 pixels count as 32."""
+    from transformers import ConvNextConfig, ConvNextForImageClassification
+
+    few = max(depth // 6, 1)
+    stages = {
+        "hidden_sizes": [width >> n for n in (3, 2, 1, 0)],
+        "depths": [few, few, 3 * few, few],
+    }
+    config = ConvNextConfig(num_channels=1, num_labels=CLASSES, **stages)
+    model: nn.Module = ConvNextForImageClassification(config).to(memory_format=torch.channels_last)
+    vars(model.get_submodule("convnext.embeddings.patch_embeddings"))["padding"] = (2, 2)
+    return model
+
+
 def resnet(width: int, depth: int) -> nn.Module:
     from timm.models.resnet import BasicBlock
 
@@ -73,6 +88,16 @@ def gpt2(width: int, depth: int) -> nn.Module:
     dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     settings = {"n_positions": WINDOW, "activation_function": "gelu", **dropout}
     return _from_transformers("CausalLM", "gpt2", width, depth, **settings, **_BYTES)
+
+
+def t5(width: int, depth: int) -> nn.Module:
+    """`depth` blocks in the encoder, and as many in the decoder."""
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": width, "d_ff": 4 * width, "d_kv": width // 2, "num_heads": 2}
+    config = T5Config(num_layers=depth, dropout_rate=0.0, **sizes, **_BYTES)
+    model: nn.Module = T5ForConditionalGeneration(config)
+    return model
 
 
 def dit(width: int, depth: int) -> nn.Module:

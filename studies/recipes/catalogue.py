@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import architectures
 from corpora import fashion_mnist, spoken_digits, text
 from tasks import Classifying, Denoising, Listening, NextByte
+from torch import nn
 from trial import Setting
-
-SEEDS = (1, 2, 3)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Study:
     arms: tuple[str, ...]
     measure: Measure
     other_rates: tuple[float, ...] = ()  # multiples of the rate, for the first three arms
+    seeds: tuple[int, ...] = (1, 2, 3)
 
     def runs(self) -> list[tuple[str, float]]:
         others = [(arm, factor) for factor in self.other_rates for arm in self.arms[:3]]
@@ -86,17 +88,43 @@ FAMILIES = {
         _ACCURACY,
     ),
 }
-STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
-STUDIES = FAMILIES | {
-    "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
-    "ablations": Study(
-        "LLaMA",
-        "Tiny Shakespeare",
-        _LLAMA,
-        (
-            *("erf", "hardtanh", "sigmoid", "isru", "identity"),
-            *("alpha fixed", "one global alpha", "llm-low-attention"),
-        ),
-        _NATS,
-    ),
+
+
+def _contest(title: str, setting: Setting) -> Study:
+    """DyT against the norms, with and without the embedding scale, each at three rates."""
+    if setting.read is text:
+        arms = ("auto", "norm", "norm, scaled embeddings")
+        return Study(title, "GCIDE", setting, arms, _NATS, (1 / 3, 3.0), seeds=(1,))
+    return Study(title, _FASHION, setting, ("auto", "norm"), _ACCURACY, (1 / 3, 3.0), seeds=(1,))
+
+
+def _wide(build: Callable[[int, int], nn.Module], width: int) -> Setting:
+    """One block. Under Adam the best rate falls as 1 / width."""
+    steps = {512: 200, 1024: 100, 2048: 50}[width]
+    return Setting(text, NextByte(), build, 4, steps, 0.512 / width, width, 1, **_MIXED, tested=128)
+
+
+_MIXED: dict[str, Any] = {"precision": "autocast"}
+CONTESTS = {
+    f"{build.__name__}-{width}": _contest(title, _wide(build, width))
+    for title, build in (("LLaMA", architectures.llama), ("GPT-2", architectures.gpt2))
+    for width in (512, 1024, 2048)
 }
+STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
+STUDIES = (
+    FAMILIES
+    | CONTESTS
+    | {
+        "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
+        "ablations": Study(
+            "LLaMA",
+            "Tiny Shakespeare",
+            _LLAMA,
+            (
+                *("erf", "hardtanh", "sigmoid", "isru", "identity"),
+                *("alpha fixed", "one global alpha", "llm-low-attention"),
+            ),
+            _NATS,
+        ),
+    }
+)

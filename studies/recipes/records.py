@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dyt.common.files import write_text
 from dyt.data.decoding import open_text
 from dyt.data.files import DataError
@@ -29,9 +31,16 @@ def read(path: Path) -> tuple[Record, list[Record]]:
 
 
 def write(path: Path, header: Record, runs: list[Record]) -> None:
-    records = [{"version": VERSION, **header}, *sorted(runs, key=key)]
+    records = [{"version": VERSION, **header}, *runs]
     write_text(path, "".join(json.dumps(r, separators=(",", ":")) + "\n" for r in records))
 
 
 def key(run: Record) -> tuple[str, float, int]:
     return run["arm"], run["rate_factor"], run["seed"]
+
+
+def same_start(old: dict[str, list[float]], new: dict[str, list[float]]) -> bool:
+    """Measured values may differ in their last digit from one processor to another."""
+    return old.keys() == new.keys() and all(
+        np.allclose(old[name], new[name], rtol=0.02) for name in old
+    )

@@ -14,14 +14,14 @@ import io
 import itertools
 import sys
 from base64 import b64encode
+from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
-import numpy as np
 import records
 import torch
 from arms import ARMS
-from catalogue import SEEDS, STUDIES, Study
+from catalogue import STUDIES, Study
 from PIL import Image
 from trial import Trial
 
@@ -30,7 +30,7 @@ from dyt.bench.results import processor_name
 from dyt.data.files import DataError
 
 
-def run_study(study: Study, data: Path, path: Path, seeds: list[int]) -> None:
+def run_study(study: Study, data: Path, path: Path, seeds: Sequence[int]) -> None:
     setting, corpus = study.setting, study.setting.read(data)
     sizes = ("width", "depth", "batch", "steps", "rate")
     common = {"data": corpus.digest(), **{name: getattr(setting, name) for name in sizes}}
@@ -49,23 +49,16 @@ def run_study(study: Study, data: Path, path: Path, seeds: list[int]) -> None:
         rate = setting.rate * factor
         trial = Trial(dataclasses.replace(setting, rate=rate), corpus, ARMS[arm], seed)
         run = runs.get((arm, factor, seed))
-        if run is None or not _same_start(run["start"], trial.start()):
+        if run is None or not records.same_start(run["start"], trial.start()):
             run = {"arm": arm, "rate_factor": factor, "seed": seed, "start": trial.start()}
             run |= trial.run()
             with torch.no_grad():
                 if (samples := setting.task.samples(trial.model)) is not None:
                     run["samples"] = _png(samples)
             runs[records.key(run)] = run
-            records.write(path, header, list(runs.values()))
+            records.write(path, header, sorted(runs.values(), key=records.key))
         outcome = f"{setting.task.measure} {run['score']} in {run['seconds']} s"
         print(f"{count}/{len(wanted)} {arm}, rate {rate:g}, seed {seed}: {outcome}", flush=True)
-
-
-def _same_start(old: dict[str, list[float]], new: dict[str, list[float]]) -> bool:
-    """Measured values may differ in their last digit from one processor to another."""
-    return old.keys() == new.keys() and all(
-        np.allclose(old[name], new[name], rtol=0.02) for name in old
-    )
 
 
 def _png(pictures: torch.Tensor) -> str:
@@ -88,7 +81,7 @@ def main() -> None:
         "--data", type=Path, required=True, help="see docs/measurements/training.md"
     )
     parser.add_argument("--results", type=Path, default=records.FOLDER, metavar="FOLDER")
-    parser.add_argument("--seeds", type=_positive, nargs="+", default=SEEDS)
+    parser.add_argument("--seeds", type=_positive, nargs="+")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     sizes = ("width", "depth", "steps")
     for name in sizes:
@@ -107,7 +100,7 @@ def main() -> None:
     try:
         arguments.results.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock"), blocking=False):
-            run_study(study, arguments.data, path, arguments.seeds)
+            run_study(study, arguments.data, path, arguments.seeds or study.seeds)
     except filelock.Timeout:
         sys.exit(f"error: another process is writing {path}")
     except (DataError, OSError) as error:

@@ -23,9 +23,9 @@ class Task(ABC):
         """The model's keyword arguments, and what it should answer."""
 
     @abstractmethod
-    def loss(self, output: Any, wanted: Tensor) -> Tensor: ...
+    def loss(self, output: Tensor, wanted: Tensor) -> Tensor: ...
 
-    def score(self, output: Any, wanted: Tensor) -> Tensor:
+    def score(self, output: Tensor, wanted: Tensor) -> Tensor:
         return self.loss(output, wanted)
 
     def augment(self, batch: Examples, random: Generator) -> Examples:
@@ -45,12 +45,11 @@ class Classifying(Task):
     def pose(self, batch: Examples, random: Generator) -> tuple[dict[str, Any], Tensor]:
         return {self._argument: batch.inputs}, batch.labels
 
-    def loss(self, output: Any, wanted: Tensor) -> Tensor:
-        return cross_entropy(getattr(output, "logits", output), wanted)
+    def loss(self, output: Tensor, wanted: Tensor) -> Tensor:
+        return cross_entropy(output, wanted)
 
-    def score(self, output: Any, wanted: Tensor) -> Tensor:
-        logits: Tensor = getattr(output, "logits", output)
-        return 100 * (logits.argmax(-1) == wanted).float().mean()
+    def score(self, output: Tensor, wanted: Tensor) -> Tensor:
+        return 100 * (output.argmax(-1) == wanted).float().mean()
 
 
 class Listening(Classifying):
@@ -66,8 +65,16 @@ class NextByte(Task):
     def pose(self, batch: Examples, random: Generator) -> tuple[dict[str, Any], Tensor]:
         return {"input_ids": batch.inputs.long()}, batch.labels[:, 1:].long()
 
-    def loss(self, output: Any, wanted: Tensor) -> Tensor:
-        return cross_entropy(output.logits[:, :-1].flatten(0, 1), wanted.flatten())
+    def loss(self, output: Tensor, wanted: Tensor) -> Tensor:
+        return cross_entropy(output[:, :-1].flatten(0, 1), wanted.flatten())
+
+
+class Continuing(NextByte):
+    """An encoder reads the first half of the window, and a decoder predicts the second."""
+
+    def pose(self, batch: Examples, random: Generator) -> tuple[dict[str, Any], Tensor]:
+        first, second = batch.inputs.long().chunk(2, dim=1)
+        return {"input_ids": first, "decoder_input_ids": second}, second[:, 1:]
 
 
 class Denoising(Task):
@@ -83,8 +90,8 @@ class Denoising(Task):
         noisy = signal.sqrt() * batch.inputs + (1 - signal).sqrt() * noise
         return {"hidden_states": noisy, "timestep": times, "class_labels": batch.labels}, noise
 
-    def loss(self, output: Any, wanted: Tensor) -> Tensor:
-        return mse_loss(output.sample, wanted)
+    def loss(self, output: Tensor, wanted: Tensor) -> Tensor:
+        return mse_loss(output, wanted)
 
     def samples(self, model: nn.Module) -> Tensor:
         """One of each class, from the same noise for every model."""

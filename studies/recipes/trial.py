@@ -9,21 +9,42 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from arms import Arm
 from corpora import Corpus, Examples
 from tasks import Task
 from torch import Generator, Tensor, nn
+from torch.optim import Optimizer
 
 import dyt
+from dyt.common.tensors import tensors_in
 from dyt.surgery.embedding_scale import EmbeddingScale
 
 POINTS = 20  # on each curve
 _WARM_UP = 0.05
 _WEIGHT_DECAY = 0.05
 _TEST_BATCH = 128
+
+
+def adamw(model: nn.Module, rate: float) -> list[Optimizer]:
+    groups = dyt.param_groups(model, _WEIGHT_DECAY)
+    return [torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)]
+
+
+def muon(model: nn.Module, rate: float) -> list[Optimizer]:
+    """Muon for the blocks' matrices, and Adam at high rates for the rest, as is usual with it."""
+    matrices = [p for p in model.get_submodule("blocks").parameters() if p.ndim == 2]
+    groups = [
+        {"params": [model.get_parameter("tokens.weight")], "lr": 10 * rate},
+        {"params": [model.get_parameter("head.weight")], "lr": rate / 2},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "lr": rate},
+    ]
+    return [
+        torch.optim.Muon(matrices, rate, weight_decay=0),
+        torch.optim.Adam(groups, betas=(0.8, 0.95), fused=True),
+    ]
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,9 @@ class Setting:
     width: int = 64
     depth: int = 4  # blocks
     device: str = "cpu"
+    precision: Literal["float32", "autocast", "bfloat16"] = "float32"
+    optimizers: Callable[[nn.Module, float], list[Optimizer]] = adamw
+    tested: int | None = None  # examples, in place of the task's own number
 
 
 class Trial:
@@ -47,9 +71,14 @@ class Trial:
         torch.manual_seed(seed)
         with torch.device(setting.device):
             self.model = setting.build(setting.width, setting.depth)
+        if setting.precision == "bfloat16":
+            self.model.bfloat16()
         with warnings.catch_warnings():  # Some arms are meant to be bad ideas.
             warnings.simplefilter("ignore")
-            arm(self.model, next(self._batches())[0])
+            arm(self.model, self.example())
+
+    def example(self) -> dict[str, Any]:
+        return next(self._batches())[0]
 
     def start(self) -> dict[str, list[float]]:
         """Each DyT's alpha and weight, and each embedding scale."""
@@ -62,36 +91,47 @@ class Trial:
         return values
 
     def run(self) -> dict[str, Any]:
-        """Trains with AdamW, a linear warm-up and a cosine decay to 0, and scores the result."""
-        started, setting, model = time.process_time(), self._setting, self.model.train()
-        groups = dyt.param_groups(model, _WEIGHT_DECAY)
-        optimizer = torch.optim.AdamW(groups, setting.rate, betas=(0.9, 0.95), fused=True)
-        parameters = list(model.parameters())
-        every = max(setting.steps // POINTS, 1)
+        """Trains the model, and scores the result."""
+        started, every = time.process_time(), max(self._setting.steps // POINTS, 1)
         losses, readings = [], []
-        torch.manual_seed(self._seed)
         with self._monitored(every) as metrics:
-            for step, (inputs, wanted) in zip(range(setting.steps), self._batches(), strict=False):
-                done = step / setting.steps
-                share = min((step + 1) / (_WARM_UP * setting.steps), 1)
-                for group in optimizer.param_groups:
-                    group["lr"] = setting.rate * share * (1 + math.cos(math.pi * done)) / 2
-                loss = setting.task.loss(model(**inputs), wanted)
-                losses.append(loss.item())
+            for step, loss in enumerate(self.steps()):
+                losses.append(loss)
                 if step % every == 0:
                     readings.append(metrics())
-                if not math.isfinite(losses[-1]):
-                    break
-                loss.backward()
-                nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-                optimizer.step()
-                optimizer.zero_grad()
+        parts = torch.tensor(losses).split(every)
         return {
             "score": _finite(self._score(), digits=5),
-            "losses": [_finite(part.mean().item()) for part in torch.tensor(losses).split(every)],
+            "losses": [_finite(part.mean().item(), digits=4) for part in parts],
             "layers": {key: [_finite(r[key]) for r in readings] for key in readings[0]},
             "seconds": round(time.process_time() - started),
         }
+
+    def steps(self) -> Iterator[float]:
+        """Yields the loss of each step, under a linear warm-up and a cosine decay to 0."""
+        setting, parameters = self._setting, list(self.model.train().parameters())
+        optimizers = setting.optimizers(self.model, setting.rate)
+        peaks = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
+        torch.manual_seed(self._seed)
+        for step, (inputs, wanted) in zip(range(setting.steps), self._batches(), strict=False):
+            share = min((step + 1) / (_WARM_UP * setting.steps), 1)
+            for group, peak in peaks:
+                group["lr"] = peak * share * (1 + math.cos(math.pi * step / setting.steps)) / 2
+            loss = setting.task.loss(self.forward(inputs), wanted)
+            yield loss.item()
+            if not loss.isfinite():
+                return
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def forward(self, inputs: dict[str, Any]) -> Tensor:
+        is_mixed = self._setting.precision == "autocast"
+        with torch.autocast(self._setting.device, torch.bfloat16, enabled=is_mixed):
+            output = self.model(**inputs)
+        return tensors_in(output)[0].float()
 
     @contextlib.contextmanager
     def _monitored(self, every: int) -> Iterator[Callable[[], dict[str, float]]]:
@@ -120,11 +160,12 @@ class Trial:
     @torch.no_grad()
     def _score(self) -> float:
         task, random = self._setting.task, Generator().manual_seed(0)
-        test: Examples = self._corpus.test[: task.tested]
+        test: Examples = self._corpus.test[: self._setting.tested or task.tested]
+        self.model.eval()
         total = 0.0
         for first in range(0, len(test), _TEST_BATCH):
             inputs, wanted = self._pose(test[first : first + _TEST_BATCH], random)
-            total += len(wanted) * task.score(self.model.eval()(**inputs), wanted).item()
+            total += len(wanted) * task.score(self.forward(inputs), wanted).item()
         return total / len(test)
 
 

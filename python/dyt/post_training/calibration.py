@@ -86,6 +86,7 @@ def calibrate(
         dtype: The narrowest type that the result has to run in, if that is narrower than the
             model's own. The carrier trades accuracy for it. The model is not cast.
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.
+            Beside a carrier, each also puts the carried scale right again.
         squash: As for `dyt.DyT`. The carrier needs "tanh".
         progress: Called after each norm with the number of fits done, and the number in all.
 
@@ -117,12 +118,15 @@ def calibrate(
     may_carry, count = method != "curve" and squash == "tanh", _FITTED_BATCHES + _CHECKED_BATCHES
     first, sample = draw(batches, MAX_BATCHES + trial.HELD_OUT if may_carry else count)
     used, checked = sample[:_FITTED_BATCHES], sample[:count][-_CHECKED_BATCHES:]
-    norms = _survey(model, first, used, batches, keep)
+    norms, kept = _survey(model, first, used, batches, keep)
     report, total, data = progress or (lambda *_: None), len(norms), trial.split(sample)
     fit_curves = functools.partial(_fit_curves, model, squash=squash)
 
     if method == "carrier":
-        streams, data = plan(model, first, norms.values()), data or trial.Split(sample, sample)
+        streams, data = (
+            plan(model, first, [*norms.values()], kept),
+            data or trial.Split(sample, sample),
+        )
         judge = trial.Judge(model, data.held_out, dtype)
         theirs = judge.error(_plain_swap(norms, squash))
         with _undone_on_error(model):
@@ -134,7 +138,7 @@ def calibrate(
     carried = None
     try:
         if may_carry and data:
-            streams = plan(model, first, _on_streams(norms.values()))
+            streams = plan(model, first, _on_streams(norms.values()), kept)
             judge = trial.Judge(model, data.held_out, dtype)
             rough = _rough_error(judge, lambda: fit_curves(norms, used[:_FIRST_LOOK], []))
             with _undone_on_error(model) as original:
@@ -159,10 +163,12 @@ def calibrate(
     return model
 
 
-def carrier_obstacle(model: nn.Module, batch: Batch, norms: list[Norm], method: str) -> str | None:
+def carrier_obstacle(model: nn.Module, batch: Batch, keep: Selection, method: str) -> str | None:
     """Why `method` will not give this model a carried scale, if a trace can tell."""
+    norms, kept = _survey(model, batch, [], [], keep)
+    chosen = [*norms.values()]
     try:
-        plan(model, batch, norms if method == "carrier" else _on_streams(norms))
+        plan(model, batch, chosen if method == "carrier" else _on_streams(chosen), kept)
     except Unsuitable as reason:
         return str(reason)
     return None
@@ -246,8 +252,11 @@ def _chosen(model: nn.Module, norms: list[Norm], keep: Selection) -> list[Norm]:
 
 def _survey(
     model: nn.Module, first: Batch, used: list[Batch], batches: Iterable[Batch], keep: Selection
-) -> dict[nn.Module, Norm]:
-    """The norms to replace, each as a batch that reaches it shows it. This may add to `used`."""
+) -> tuple[dict[nn.Module, Norm], list[Norm]]:
+    """The norms to replace, each as a batch that reaches it shows it, and those that are kept.
+
+    This may add to `used`.
+    """
     keep = list(keep) if isinstance(keep, Iterator) else keep
     norms = {norm.module: norm for norm in find_norms(model, sent_to(model, first))}
     unseen = set(norms)
@@ -281,7 +290,8 @@ def _survey(
                 used.append(batch)
                 if not is_missing():
                     break
-    return {norm.module: norm for norm in _chosen(model, list(norms.values()), keep)}
+    chosen = {norm.module: norm for norm in _chosen(model, list(norms.values()), keep)}
+    return chosen, [n for n in norms.values() if n.can_be_fitted and n.module not in chosen]
 
 
 def _may_be_idle(model: nn.Module, norm: Norm) -> bool:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from dyt.layer import DyT
 
 LAYOUT = "dyt_carrier"
-BASIS, EXIT = "dyt_basis", "dyt_exit"
+BASIS, EXIT, AIM = "dyt_basis", "dyt_exit", "dyt_aim"
+REFERENCE = -3  # The measuring form's channel that holds the offset alone.
 _ROWS = 4096
 
 
@@ -28,7 +29,10 @@ class Weights(TypedDict):
 
 
 class StreamLayout(TypedDict):
-    norms: list[str]  # in order of execution
+    norms: list[str]  # those that became DyT, in order of execution
+    kept: list[str]
+    has_exit: bool  # false if the last norm is kept
+    measuring: bool
     centred: bool
     eps: float
     readers: list[Weights]
@@ -81,10 +85,34 @@ class Entrance:
         basis = getattr(layer, BASIS)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         wide = wide - wide.mean(dim=-1, keepdim=True) if self.centred else wide
-        sigma = (wide.square().mean(dim=-1, keepdim=True) + self.eps).sqrt()
-        point = (sigma * layer.alpha * layer.weight[:1]).clamp(min=1.04).sqrt().acosh()
-        offset = (point - layer.shift) / layer.alpha
+        offset = _offset_for(wide, self.eps, layer.alpha, layer.weight[:1], layer.shift)
         return (nn.functional.linear(x, basis.encode) + offset * basis.direction).to(x.dtype)
+
+
+class KeptNorm:
+    """The pre-hook of a norm that stays. It decodes the norm's input, and puts the offset right.
+
+    The input is the residual stream itself, so a write to it reaches all the later blocks.
+    """
+
+    def __init__(self, first: DyT, is_measuring: bool, eps: float) -> None:
+        self.first, self.is_measuring, self.eps = first, is_measuring, eps
+
+    def __call__(self, norm: nn.Module, args: tuple[Tensor]) -> Tensor:
+        (x,), basis = args, getattr(self.first, BASIS)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        present = wide[..., REFERENCE, None] if self.is_measuring else wide.mean(-1, keepdim=True)
+        signal = wide - present * basis.direction
+        decoded = nn.functional.linear(signal.to(x.dtype), basis.decode)
+        offset = _offset_for(decoded.to(wide.dtype), self.eps, *getattr(norm, AIM).to(wide.dtype))
+        x.copy_(signal + offset * basis.direction)
+        return decoded
+
+
+def _offset_for(x: Tensor, eps: float, alpha: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """What takes each token to where the DyT's slope is 1 / sigma."""
+    sigma = (x.square().mean(dim=-1, keepdim=True) + eps).sqrt()
+    return ((sigma * alpha * gain).clamp(min=1.04).sqrt().acosh() - shift) / alpha
 
 
 def leave(layer: nn.Module, args: Any, output: Tensor) -> Any:
@@ -101,7 +129,7 @@ def attach(model: nn.Module, layout: Layout, originals: Mapping[str, nn.Module])
     `originals` has the norm that each DyT replaced, by name. It needs no values.
     """
     for stream in layout["streams"]:
-        first, *_, last = map(model.get_submodule, stream["norms"])
+        first, last = (model.get_submodule(stream["norms"][place]) for place in (0, -1))
         assert isinstance(first, DyT)
         like = first.get_parameter("weight").detach()
         norms = [originals[name] for name in stream["norms"]]
@@ -110,6 +138,11 @@ def attach(model: nn.Module, layout: Layout, originals: Mapping[str, nn.Module])
             block = model.get_submodule(stream["entrance"])
             hook = Entrance(first, stream["centred"], stream["eps"])
             block.register_forward_pre_hook(hook, with_kwargs=True)
+        for norm in map(model.get_submodule, stream["kept"]):
+            norm.register_buffer(AIM, like.new_ones(3))  # a DyT's alpha, gain and shift
+            norm.register_forward_pre_hook(KeptNorm(first, stream["measuring"], stream["eps"]))
+        if not stream["has_exit"]:
+            continue
         options: Any = {"device": like.device, "dtype": like.dtype}
         last.add_module(EXIT, nn.utils.skip_init(nn.Linear, len(like), len(like), **options).eval())
         last.register_forward_hook(leave, prepend=True)

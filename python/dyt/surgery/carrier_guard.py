@@ -20,7 +20,7 @@ from dyt.common.torch_internals import (
     load_pre_hooks_of,
     parameters_of,
 )
-from dyt.surgery.carried import BASIS, LAYOUT, Entrance, Layout, leave
+from dyt.surgery.carried import BASIS, LAYOUT, Entrance, KeptNorm, Layout, leave
 
 GUARD = "dyt_guard"
 _PLACE = "_dyt_carried"
@@ -117,6 +117,9 @@ class Guard(nn.Module):
             output.register_hook(_refuse_backward)
 
 
+_OURS = (Entrance, KeptNorm, Guard)
+
+
 def _at(module: Any, path: str) -> nn.Module | None:
     """As get_submodule, several times faster."""
     for name in path.split(".") if path else ():
@@ -140,7 +143,7 @@ def guard(model: nn.Module, layout: Layout) -> None:
         watcher.check_dtype(dtype, f"loading it in {dtype}")
         for layer in map(model.get_submodule, (stream["norms"][0], stream["norms"][-1])):
             layer.register_forward_hook(watcher.check_stream)
-        watcher.shapes |= dict.fromkeys(stream["norms"])
+        watcher.shapes |= dict.fromkeys([*stream["norms"], *stream["kept"]])
         for weights in (*stream["readers"], *stream["writers"]):
             path, _, name = weights["weight"].rpartition(".")
             shape = model.get_parameter(weights["weight"]).shape
@@ -185,7 +188,7 @@ def unguard(model: nn.Module) -> None:
         for table in hook_tables(module):
             for key, hook in list(table.items()):
                 hook = getattr(hook, "hook", hook)  # load_state_dict wraps its hooks
-                if hook is leave or isinstance(getattr(hook, "__self__", hook), (Entrance, Guard)):
+                if hook is leave or isinstance(getattr(hook, "__self__", hook), _OURS):
                     del table[key]
 
 

@@ -139,17 +139,13 @@ def test_restoring_a_model_with_no_carried_scale_raises():
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_distillation_brings_it_closer_and_leaves_it_guarded(family):
     model, teacher = converted(family), original(family)
-    for name, weight in teacher.named_parameters():  # Now the scale that is carried is a poor one.
+    direction = next(b for name, b in model.named_buffers() if name.endswith("direction"))
+    for name, weight in model.named_parameters():  # Now the scale that is carried is a poor one.
         if name.endswith(("0.mlp.c_proj.weight", "0.mlp.down_proj.weight")):
-            direction = next(b for n, b in model.named_buffers() if n.endswith("direction"))
-            matrix = model.get_parameter(name).data
-            matrix = matrix.T if family == "gpt2" else matrix
-            matrix += torch.outer(
-                direction, 4 * matrix[0].median().abs().clamp(min=0.2).expand(matrix.shape[1])
-            )
+            matrix = weight.data.T if family == "gpt2" else weight.data
+            matrix += direction[:, None] * 4 * matrix[0].median().abs().clamp(min=0.2)
     before = error(model, family)
     dyt.distill(model, teacher, batches(family, 16, seed=2), steps=20)
-    print(before, error(model, family), error(converted(family), family))
     assert error(model, family) < before
     with pytest.raises(RuntimeError, match=ADVICE):
         model(**BATCH).logits.sum().backward()
@@ -167,3 +163,32 @@ def test_it_compiles_into_one_graph(family):
     model, batch = converted(family), batches(family, 1)[0]
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(outputs(compiled, batch), outputs(model, batch), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "keep", "dtype"),
+    [
+        ("gpt2", "*.0.ln_2", None),
+        ("gpt2", "final", None),
+        ("llama", "*.0.post_attention_layernorm", None),
+        ("llama", "feed_forward", torch.bfloat16),
+    ],
+)
+def test_a_kept_norm_stays_and_puts_a_wrong_offset_right(family, keep, dtype, tmp_path):
+    options = {"method": "carrier", "keep": keep, "dtype": dtype}
+    dyt.calibrate(original(family), batches(family), **options).save_pretrained(tmp_path)
+    model = dyt.from_pretrained(tmp_path)
+    kept = next(m for m in model.modules() if type(m).__name__.endswith(("LayerNorm", "RMSNorm")))
+    assert error(model, family) < 1.2 * error(converted(family), family)
+
+    first = next(m for m in model.modules() if isinstance(m, dyt.DyT))
+    before = outputs(model, BATCH)
+
+    def spoil(_, args):
+        args[0].add_(0.3 / first.alpha * first.dyt_basis.direction)
+
+    with kept.register_forward_pre_hook(spoil, prepend=True):
+        assert (outputs(model, BATCH) - before).norm() < 0.005 * before.norm()
+    dyt.restore_norms(model)
+    assert error(model, family) < (1e-4 if family == "gpt2" else 0.25)
+    assert not [key for key in model.state_dict() if "dyt" in key]

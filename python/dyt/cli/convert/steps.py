@@ -65,6 +65,7 @@ class Conversion:
         self.original, self._data_fingerprint = self.subject.model, fingerprint(digests)
         before = self._earlier.record if self._earlier else {}
         self._dtype = request.dtype or before.get("dtype", "float32")
+        self.dtype: torch.dtype = getattr(torch, self._dtype)
         self._steps_before = self._earlier.steps if self._earlier else 0
         self._seed = request.seed * _SEED_STRIDE + self._steps_before
         self.held_out = self.dataset.held_out()
@@ -78,13 +79,9 @@ class Conversion:
         self.timing: dict[str, Any] = {}
         self._claim()
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return getattr(torch, self._dtype)  # type: ignore[no-any-return]
-
     def _can_carry(self) -> bool:
         method = self._request.method
-        obstacle = carrier_obstacle(self.original, self._batches[0], self._norms, method)
+        obstacle = carrier_obstacle(self.original, self._batches[0], self._request.keep, method)
         if obstacle and method == "carrier":
             raise CommandError(obstacle)
         return obstacle is None

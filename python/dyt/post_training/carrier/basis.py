@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from dyt._core import carrier
 from dyt.post_training.carrier.passes import Passes, Sample, Stop
 from dyt.post_training.carrier.streams import Stage, Stream, Writer, refuse
+from dyt.surgery.carried import REFERENCE
 
-# The measuring form's spare channels.
-REFERENCE, COMPENSATOR, COPY = -3, -2, -1
+# The measuring form's other spare channels.
+COMPENSATOR, COPY = REFERENCE + 1, REFERENCE + 2
 # Its largest directions, which come first, are squared one by one.
 TOP = 4
 
@@ -25,10 +26,10 @@ class Basis:
     encode: Tensor
     decode: Tensor
     direction: Tensor
-    # For the measuring form: each principal direction's spread, the median sigma at each stage,
-    # and the mean and the variance of each gated block's neurons.
+    # For the measuring form: each principal direction's spread, and the mean and the variance of
+    # each gated block's neurons.
     spreads: Tensor | None = None
-    sigmas: dict[Stage, float] = field(default_factory=dict)
+    sigmas: dict[Stage, float] = field(default_factory=dict)  # the median at each
     neurons: dict[Writer, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
@@ -45,7 +46,7 @@ def choose_basis(
     eigenvalues, directions = torch.linalg.eigh(moment - float(stream.is_centred))
     eigenvalues, directions = eigenvalues.flip(0), directions.flip(1)
     if not settings.copy:
-        return _plain_basis(eigenvalues[:-1], directions[:, :-1])
+        return replace(_plain_basis(eigenvalues[:-1], directions[:, :-1]), sigmas=sigmas)
 
     directions = directions[:, :REFERENCE]
     fourth, second, neurons = torch.zeros(()), torch.zeros(()), {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from dyt.post_training.carrier.data import arrange
 from dyt.post_training.carrier.fitting import Fit
 from dyt.post_training.carrier.graph import Linear
 from dyt.post_training.carrier.rewriting import bared, change_basis, untie
-from dyt.post_training.carrier.streams import Stream, find_streams, refuse
+from dyt.post_training.carrier.streams import Stream, Unsuitable, find_streams, refuse
 from dyt.post_training.products import fast_products
 from dyt.surgery import carried
 from dyt.surgery.added_bias import has_added_bias
@@ -31,14 +31,23 @@ from dyt.surgery.carrier_guard import guard
 
 _EXAMPLE_LENGTH = 12
 _NARROWEST_WIDTH = 4
+_ON_STREAMS = ("attention", "mixer", "feed_forward", "final")
 
 
-def plan(model: nn.Module, batch: Batch, norms: Iterable[Norm]) -> list[Stream]:
+def plan(
+    model: nn.Module, batch: Batch, norms: Sequence[Norm], kept: Sequence[Norm]
+) -> list[Stream]:
     """The model's streams. Raises Unsuitable if the method does not apply; changes nothing."""
     if device_of(model).type == "mps":
         refuse("the exact steps need float64, which MPS lacks; convert on the CPU")
     with looking(model):
-        streams = find_streams(model, _example(model, batch), norms)
+        example = _example(model, batch)
+        try:
+            streams = find_streams(model, example, norms)
+        except Unsuitable:
+            if not (on_streams := [norm for norm in kept if norm.role in _ON_STREAMS]):
+                raise
+            streams = find_streams(model, example, norms, on_streams)
     if not streams:
         refuse("no norm lies on a residual stream")
     if min(stream.width for stream in streams) < _NARROWEST_WIDTH:
@@ -75,14 +84,14 @@ def _carry(
     untie(model)
     for stream, basis in bases.items():
         change_basis(stream, basis)
-    layers = {n.name: _blank_layer(n, settings[s].shift) for s in streams for n in s.norms}
+    layers = {n.name: _blank_layer(n, settings[s].shift) for s in streams for n in s.replaced}
     replace_norms(model, layers)
     # The plain form for float32 is the one for float16.
     is_measuring = any(each.copy for each in settings.values())
     narrowest = "float32" if is_measuring else "bfloat16" if dtype == torch.bfloat16 else "float16"
     layouts = [_layout(model, stream, basis) for stream, basis in bases.items()]
     layout: carried.Layout = {"dtype": narrowest, "streams": layouts}
-    carried.attach(model, layout, {n.name: n.module for s in streams for n in s.norms})
+    carried.attach(model, layout, {n.name: n.module for s in streams for n in s.replaced})
     for stream, basis in bases.items():
         _fill(model, stream, basis)
 
@@ -90,7 +99,7 @@ def _carry(
         exact = {
             norm: hooks.enter_context(_as_exact_norm(layers[norm.name], basis, norm.eps))
             for stream, basis in bases.items()
-            for norm in stream.norms
+            for norm in stream.replaced
         }
         _require_exact(model, trials)
         for stream, basis in bases.items():
@@ -181,7 +190,10 @@ def _layout(model: nn.Module, stream: Stream, basis: Basis) -> carried.StreamLay
 
     gates = {w: w.gate for w in basis.neurons if w.gate}
     return {
-        "norms": [norm.name for norm in stream.norms],
+        "norms": [norm.name for norm in stream.replaced],
+        "kept": [stage.norms[0].name for stage in stream.stages if stage.is_kept],
+        "has_exit": not stream.stages[-1].is_kept,
+        "measuring": basis.spreads is not None,
         "centred": stream.is_centred,
         "eps": stream.norms[0].eps,
         "readers": [named(reader) for each in stream.readers.values() for reader, _ in each],
@@ -198,6 +210,8 @@ def _fill(model: nn.Module, stream: Stream, basis: Basis) -> None:
     first, last = stream.norms[0], stream.norms[-1]
     for name, buffer in model.get_submodule(f"{first.name}.{carried.BASIS}").named_buffers():
         buffer.copy_(getattr(basis, name))
+    if stream.stages[-1].is_kept:
+        return
     layer = model.get_submodule(f"{last.name}.{carried.EXIT}")
     layer.get_parameter("weight").copy_(bared(last, basis.decode))
     layer.get_parameter("bias").copy_(torch.zeros(()) if last.bias is None else last.bias)

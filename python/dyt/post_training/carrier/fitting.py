@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from dyt._core import carrier
 from dyt.post_training.carrier import meter
-from dyt.post_training.carrier.basis import REFERENCE, Basis
+from dyt.post_training.carrier.basis import Basis
 from dyt.post_training.carrier.passes import Passes, Sample, Stop
 from dyt.post_training.carrier.regression import Regression
 from dyt.post_training.carrier.streams import Stage, Stream, Writer
+from dyt.surgery.carried import AIM, REFERENCE
 
 _CONTEXTS = 128
 _MASSIVE = 4  # times the usual sigma
@@ -39,9 +40,13 @@ class Fit:
             self._fit_tables(first.writers, stops, layer)
         self._set(first, layer)
         yield first
-        with Passes(self._model, self._stream, samples).stages() as stages:
+        with Passes(self._model, self._stream, samples, skips_kept=True).stages() as stages:
             self._disturb(next(stages), layer)
-            for stage, stops in zip(others, stages, strict=True):
+            for stage in others:
+                if stage.is_kept:
+                    layer = self._aim_kept_norm(stage, layer)
+                    continue
+                stops = next(stages)
                 previous, layer = layer, self._make_layer(stage, stops[:usual], layer)
                 self._fit_writers(stage.writers, stops, previous, layer)
                 self._disturb(stops, layer)
@@ -73,6 +78,17 @@ class Fit:
             later = self._stream.stages[self._stream.stages.index(stage) :][:2]
             spread = max(self._basis.sigmas[each] for each in later)
         return carrier.Layer(self._settings, spread, sigma)
+
+    def _aim_kept_norm(self, stage: Stage, previous: carrier.Layer) -> carrier.Layer:
+        """It sets the offset as for a DyT whose alpha suits the stage after it."""
+        stages, sigmas = self._stream.stages, self._basis.sigmas
+        place = stages.index(stage)
+        growth = sigmas[stages[place : place + 2][-1]] / sigmas[stages[place - 1]]
+        spread = growth / (self._settings.flatness * previous.alpha)
+        layer = carrier.Layer(self._settings, spread, sigmas[stage])
+        aim = self._model.get_buffer(f"{stage.norms[0].name}.{AIM}")
+        aim.copy_(aim.new_tensor([layer.alpha, layer.gain, layer.shift]))
+        return layer
 
     def _set(self, stage: Stage, layer: carrier.Layer) -> None:
         for norm in stage.norms:

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from dyt._core import carrier
-from dyt.post_training.carrier.basis import COMPENSATOR, COPY, REFERENCE, TOP, Basis
+from dyt.post_training.carrier.basis import COMPENSATOR, COPY, TOP, Basis
 from dyt.post_training.carrier.streams import Stream, Writer
+from dyt.surgery.carried import REFERENCE
 
 NEURONS = TOP + 2
 _NARROWEST = 64

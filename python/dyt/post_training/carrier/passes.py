@@ -55,10 +55,13 @@ class Stop:
 class Passes:
     """One pass for each sample. They run in turn, each on a thread of its own."""
 
-    def __init__(self, model: nn.Module, stream: Stream, samples: Sequence[Sample]) -> None:
+    def __init__(
+        self, model: nn.Module, stream: Stream, samples: Sequence[Sample], skips_kept: bool = False
+    ) -> None:
         self._model, self._stream = model, stream
-        self._norms = [model.get_submodule(stage.norms[0].name) for stage in stream.stages]
-        writers = (writer for stage in stream.stages for writer in stage.writers)
+        stages = [stage for stage in stream.stages if not (skips_kept and stage.is_kept)]
+        self._norms = [model.get_submodule(stage.norms[0].name) for stage in stages]
+        writers = (writer for stage in stages for writer in stage.writers)
         # Weights are written in place while the passes wait, so their storages stay the same.
         self._writers = {storage_of(w.linear.weight.values): w for w in writers}
         self._passes = [

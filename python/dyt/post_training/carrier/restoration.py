@@ -85,6 +85,10 @@ def _restore_stream(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Modu
         name: _with_values(norm, ones, 0 * ones)
         for name, norm in zip(stream["norms"], basis.norms, strict=True)
     }
+    for name in stream["kept"]:
+        delattr(model.get_submodule(name), carried.AIM)
+    if not stream["has_exit"]:
+        return norms
     last = stream["norms"][-1]
     layer: Any = model.get_submodule(f"{last}.{carried.EXIT}")
     weight = (layer.weight * decode).sum(dim=1) / decode.square().sum(dim=1)

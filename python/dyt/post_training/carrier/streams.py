@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
@@ -48,18 +48,23 @@ class Stage:
 
     writers: list[Writer]
     norms: list[Norm] = field(default_factory=list)
+    is_kept: bool = False  # Its norms stay, and set the offset afresh.
 
 
 @dataclass(eq=False)
 class Stream:
     stages: list[Stage]  # The first one's writers are lookup tables.
     entrance: nn.Module | None  # If it starts otherwise: the block whose first input it is.
-    # For each norm but the last, each layer that reads it and the factor between them.
+    # For each replaced norm but the last, each layer that reads it and the factor between them.
     readers: dict[Norm, list[tuple[Linear, float]]] = field(default_factory=dict)
 
     @property
     def norms(self) -> list[Norm]:
         return [norm for stage in self.stages for norm in stage.norms]
+
+    @property
+    def replaced(self) -> list[Norm]:
+        return [norm for stage in self.stages if not stage.is_kept for norm in stage.norms]
 
     @property
     def width(self) -> int:
@@ -70,14 +75,16 @@ class Stream:
         return self.norms[0].kind == "layernorm"
 
 
-def find_streams(model: nn.Module, batch: Batch, norms: Iterable[Norm]) -> list[Stream]:
+def find_streams(
+    model: nn.Module, batch: Batch, norms: Iterable[Norm], kept: Collection[Norm] = ()
+) -> list[Stream]:
     """Raises Unsuitable, naming the operation, unless all the norms lie on pre-norm streams."""
-    by_module = {norm.module: norm for norm in norms}
+    by_module = {norm.module: norm for norm in (*norms, *kept)}
     try:
         graph = trace(model, batch, by_module)
     except Exception as error:  # Such as a model that takes gradients in its forward pass.
         refuse(f"tracing it raised {type(error).__name__}: {error}")
-    return _Finder(model, graph, by_module).streams()
+    return _Finder(model, graph, by_module).streams(kept)
 
 
 def refuse(reason: str) -> NoReturn:
@@ -94,7 +101,7 @@ class _Finder:
         self._stream_at: dict[Node, Stream] = {}
         self._sums: dict[Node, None] = {}  # every node whose value changes its basis
 
-    def streams(self) -> list[Stream]:
+    def streams(self, kept: Collection[Norm]) -> list[Stream]:
         calls = [node.caller for node in self._graph.norms]
         for module, norm in self._norms.items():
             if calls.count(module) != 1:
@@ -113,6 +120,7 @@ class _Finder:
                 )
             if len({(norm.kind, norm.eps) for norm in stream.norms}) > 1:
                 refuse(f"the norms on the stream of {first.name} differ in their kind or eps")
+            self._mark_kept(stream, kept)
         for node in self._sums:
             if node in self._graph.returned:
                 refuse(f"it returns the residual stream, from {self._describe(node)}")
@@ -120,8 +128,20 @@ class _Finder:
                 if reader.operation != "norm" and reader not in self._sums:
                     refuse(f"{self._describe(reader)} reads the residual stream, and is no norm")
         for node in self._graph.norms:
-            self._find_readers(node)
+            if self._norms[node.caller] not in kept:
+                self._find_readers(node)
         return streams
+
+    def _mark_kept(self, stream: Stream, kept: Collection[Norm]) -> None:
+        for stage in stream.stages:
+            stage.is_kept = any(norm in kept for norm in stage.norms)
+            if stage.is_kept and (stage is stream.stages[0] or len(stage.norms) > 1):
+                refuse(
+                    f"{stage.norms[0].name} is first on its stream, or not alone, so cannot stay"
+                )
+            for writer in stage.writers:
+                if writer.gate and self._norms[writer.gate.norm] in kept:
+                    writer.gate = None
 
     def _describe(self, node: Node) -> str:
         return f"`{node.operation}` in {self._names[node.caller]}"
