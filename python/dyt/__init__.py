@@ -12,11 +12,13 @@ from dyt.post_training.carrier.restoration import restore_norms
 from dyt.post_training.distillation import distill
 from dyt.post_training.evaluation import evaluate
 from dyt.post_training.probing import probe
+from dyt.report.training_figures import plot_alphas, plot_curves
 from dyt.training.conversion import convert
 from dyt.training.decay import exempt_from_decay, param_groups
 from dyt.training.diagnosis import check
 from dyt.training.monitoring import Monitor
 from dyt.training.planning import init_alpha, plan
+from dyt.training.restarting import restart
 
 __all__ = [
     "DyT",
@@ -36,6 +38,9 @@ __all__ = [
     "param_groups",
     "plan",
     "plan_fold",
+    "plot_alphas",
+    "plot_curves",
     "probe",
+    "restart",
     "restore_norms",
 ]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.common.torch_internals import BUFFERS, PARAMETERS, metadata_of
+from dyt.ops.alpha_steps import limit_steps
 from dyt.ops.checks import check_squash
 from dyt.ops.dispatch import apply
 
@@ -162,6 +163,8 @@ class DyT(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "eps":  # Parent modules may read it, and expect LayerNorm's default.
             value = _Eps(1e-5 if value is None else value)
+        elif name == "init_weight":
+            limit_steps(self, value != 1)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -170,10 +173,13 @@ class DyT(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Older pickles lack these.
         super().__setstate__({"init_shift": None, "narrows_dtype": False, **state})
-        self.eps = state["eps"]
+        self.eps, self.init_weight = state["eps"], state["init_weight"]
 
     def start_at(self, alpha: float, weight: float = 1.0) -> None:
         """Set the starting values, and reset the layer to them.
+
+        With a weight other than 1, as the recipe "auto" gives, an optimizer's step moves alpha by
+        at most 0.5% of itself.
 
         Args:
             alpha: The starting value of `alpha`.

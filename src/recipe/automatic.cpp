@@ -30,6 +30,10 @@ constexpr double shallow = 8;  // branches
 // token is. Once the final tanh saturates, no gradient gets back to undo that.
 constexpr double roomy_level = 0.1;
 
+constexpr double query_key_level = 0.5;
+constexpr double query_key_weight = 2.4;  // 1 / rms of tanh(0.5 z), for a normal z
+constexpr double faintest_rms = 0.01;
+
 // Each branch adds to the stream, and unrelated additions grow as the root of their number.
 double growth(const Stream& stream) {
   return std::sqrt(std::max(static_cast<double>(stream.depth) / shallow, 1.0));
@@ -93,6 +97,10 @@ Choice automatic_choice(const Stream& stream) {
 Start automatic_start(const Stream& stream, const Site& site) {
   if (site.role == Role::unknown && site.input_rms == 0 && !stream.reads_tokens) {
     return unit_slope(0.25, site);  // It may be a post-norm.
+  }
+  // Attention needs queries and keys of rms 1 however faint they come, and bounded as they grow.
+  if (site.role == Role::query_key && site.input_rms > 0 && !site.weight_is_fixed) {
+    return {query_key_level / std::max(site.input_rms, faintest_rms), query_key_weight};
   }
   const double rms =
       site.input_rms > 0 ? std::max(site.input_rms, least_rms) : estimated_rms(stream, site);

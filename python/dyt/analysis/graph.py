@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.analysis.dry_run import Executor
+from dyt.analysis.norm_calls import Line, calling_line, running_modules
 from dyt.analysis.snapshot import leaving_no_mark
 from dyt.common.modes import undisturbed, unfused
 from dyt.common.tensors import storage_of, tensors_in
@@ -37,6 +38,7 @@ _OPERATIONS = {
     "constant": "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros "
     "new_ones new_empty new_full new_empty_strided zero fill",
 }
+_KEEPING_VALUES = ("_to_copy", "clone", "index", "index_select", "repeat")
 _KIND_OF = {name: kind for kind, names in _OPERATIONS.items() for name in names.split()}
 
 
@@ -52,6 +54,8 @@ class Node:
     rank: int = 0
     looks_up_tokens: bool = False  # an embedding of a sequence of indices that came from outside
     is_rescaled: bool = False  # an embedding that the model multiplies by a constant
+    # Of an embedding: each parameter that is added to it, and the ids of the modules then running.
+    positions: list[tuple[Tensor, set[int]]] = field(default_factory=list)
     is_sequence_filter: bool = False  # a depthwise convolution along one axis
 
 
@@ -72,7 +76,8 @@ class Flow:
     nodes: list[Node] = field(default_factory=list)
     calls: dict[nn.Module, list[Call]] = field(default_factory=dict)  # in order of first call
     read_from_outside: set[nn.Module] = field(default_factory=set)
-    inline_norms: int = 0  # calls of F.layer_norm, rsqrt and the like, outside any watched module
+    # Calls of F.layer_norm, rsqrt and the like, outside any watched module.
+    inline_norms: list[Line] = field(default_factory=list)
 
 
 def trace(
@@ -123,6 +128,9 @@ class _Recorder(TorchDispatchMode):
         self._nodes: weakref.WeakKeyDictionary[object, Node | None] = weakref.WeakKeyDictionary()
         for tensor in (*model.parameters(), *model.buffers()):
             self._nodes[storage_of(tensor)] = None
+        # The parameter whose values a constant holds.
+        self._sources: weakref.WeakKeyDictionary[object, Tensor | None]
+        self._sources = weakref.WeakKeyDictionary({storage_of(p): p for p in model.parameters()})
         self._given_indices = weakref.WeakSet(map(storage_of, _indices(inputs)))
         self._norm_of = {id(p): module for module in watched for p in module.parameters()}
 
@@ -190,8 +198,20 @@ class _Recorder(TorchDispatchMode):
             owners = (self._norm_of[id(t)] for t in inputs if id(t) in self._norm_of)
             self.flow.read_from_outside.update(owners)
             node = self._step(kind, name, args, inputs) if outputs else None
+            if node is None and len(inputs) == 1 and name in _KEEPING_VALUES:
+                source = self._sources.get(storage_of(inputs[0]))
+                self._sources.update({storage_of(t): source for t in outputs})
         for tensor in outputs:
             self._nodes[storage_of(tensor)] = node
+
+    def _note_positions(self, total: Node, operands: list[Tensor]) -> None:
+        """Notes a parameter that is added to embeddings, with a row for each position."""
+        lookups = total.inputs if total.kind == "add" else [total]
+        if all(node.kind == "embedding" for node in lookups):
+            for operand in operands:
+                parameter = self._sources.get(storage_of(operand))
+                if parameter is not None and parameter.numel() > parameter.shape[-1]:
+                    lookups[0].positions.append((parameter, running_modules()))
 
     def _step(
         self, kind: str, name: str, args: tuple[Any, ...], inputs: list[Tensor]
@@ -206,7 +226,10 @@ class _Recorder(TorchDispatchMode):
             return self._step(kind, name, args, inputs)
         if not signals:
             return None
-        self.flow.inline_norms += kind == "norm" or name == "rsqrt"
+        if kind == "norm" or name == "rsqrt":
+            self.flow.inline_norms.append(calling_line())
+        if kind == "add" and len(signals) == 1:
+            self._note_positions(signals[0], inputs)
         if kind == "product" and len(signals) == 1:
             kind = "linear"
         signals = list(dict.fromkeys(signals))

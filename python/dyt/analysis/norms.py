@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.analysis.examples import keyword_inputs
 from dyt.analysis.parents import attribute_read_by
 from dyt.analysis.recognition import Behaviour, Recogniser, narrows_dtype
 from dyt.analysis.tracing import Tracer
@@ -93,23 +94,13 @@ def find_norms(model: nn.Module, example_inputs: Mapping[str, Any] | None = None
     return survey(model, example_inputs).norms
 
 
-def check_arguments(model: object, example_inputs: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if example_inputs is not None and not isinstance(example_inputs, Mapping):
-        raise TypeError(
-            "example_inputs must be a dict of keyword arguments for the model, such as "
-            f"{{'x': tensor}}, got {type(example_inputs).__name__}"
-        )
-
-
 def survey(model: nn.Module, example_inputs: Mapping[str, Any] | None) -> Survey:
-    check_arguments(model, example_inputs)
+    example_inputs = keyword_inputs(model, example_inputs)
     recognise = Recogniser()
-    behaviours = _recognise_all(model, recognise)
+    behaviours = recognise_all(model, recognise)
     watched = [*behaviours, *(m for m in model.modules() if isinstance(m, DyT))]
     tracer = Tracer(watched)
-    if behaviours and example_inputs is not None:
+    if example_inputs is not None:
         tracer.run_example(model, example_inputs)
     elif behaviours:
         tracer.run_made_up(model)
@@ -131,9 +122,12 @@ def survey(model: nn.Module, example_inputs: Mapping[str, Any] | None) -> Survey
     return Survey(norms, tracer)
 
 
-def _recognise_all(model: nn.Module, recognise: Recogniser) -> dict[nn.Module, Behaviour]:
+def recognise_all(
+    model: nn.Module, recogniser: Recogniser | None = None
+) -> dict[nn.Module, Behaviour]:
     """The innermost modules that normalise: a wrapper round a norm stays as it is."""
     found: dict[nn.Module, Behaviour] = {}
+    recognise = recogniser or Recogniser()
 
     def visit(module: nn.Module) -> bool:
         if isinstance(module, DyT) or module in found:

@@ -11,6 +11,7 @@ from torch import nn
 
 from dyt.analysis.graph import Call, Flow, Node, trace
 from dyt.analysis.made_up_inputs import Attempt, for_block, for_model, is_library_model
+from dyt.analysis.norm_calls import Line
 from dyt.analysis.roles import Structure
 
 
@@ -20,8 +21,8 @@ def explaining_failure(inputs: Mapping[str, Any]) -> Iterator[None]:
         yield
     except Exception as error:
         raise ValueError(
-            f"the model failed on example_inputs (keys {list(inputs)}), which must be keyword "
-            f"arguments for its forward: {type(error).__name__}: {error}"
+            f"the model failed on example_inputs (keys {list(inputs)}), which must be the "
+            f"arguments of its forward: {type(error).__name__}: {error}"
         ) from error
 
 
@@ -36,7 +37,7 @@ class Tracer:
         self.read_from_outside: set[nn.Module] = set()
         self.embedding_groups: list[list[Node]] = []
         self.fed_by_tokens: set[nn.Module] = set()
-        self.inline_norms = 0
+        self.inline_norms: list[Line] = []
         self.failure: str | None = None  # of the first made-up input that did not fit
 
     def run_example(self, model: nn.Module, inputs: Mapping[str, Any]) -> None:

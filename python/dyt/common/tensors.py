@@ -18,6 +18,12 @@ def tensors_in(tree: object) -> list[Tensor]:
     return [t for item in tree for t in tensors_in(item)] if isinstance(tree, (tuple, list)) else []
 
 
+def local_shard(tensor: Tensor) -> Tensor:
+    """A view of the values that this rank holds, outside the graph."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def storage_of(tensor: Tensor) -> object:
     try:
         return tensor.untyped_storage()

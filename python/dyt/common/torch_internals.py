@@ -6,6 +6,7 @@ The modules of dyt also override `_apply`, `_save_to_state_dict` and `_load_from
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ Convolution = nn.modules.conv._ConvNd
 
 is_transformed = torch._C._are_functorch_transforms_active
 is_tracing = torch._C._is_tracing
+copy_each = torch._foreach_copy_
 has_storage = torch._C._has_storage
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # `autograd.Function.apply`, without the microseconds of Python that older torch puts round it.
@@ -104,10 +106,8 @@ def load_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
 
 def has_state_dict_hook(module: nn.Module, hook: object) -> bool:
     """One that runs after saving or after loading."""
-    return hook in (
-        *module._state_dict_hooks.values(),
-        *module._load_state_dict_post_hooks.values(),
-    )
+    tables = (module._state_dict_hooks, module._load_state_dict_post_hooks)
+    return any(hook in table.values() for table in tables)
 
 
 def metadata_of(state_dict: Any) -> dict[str, Any]:
@@ -125,6 +125,10 @@ def synchronised_parameters(wrapper: nn.parallel.DistributedDataParallel) -> lis
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside what `torch.compile` returned."""
     return children_of(module).get("_orig_mod", module)  # type: ignore[no-any-return]
+
+
+def has_loaded_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def inductor_metrics() -> Any:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from dyt.analysis.checking import Trial, require
+from dyt.analysis.examples import Example, keyword_inputs
 from dyt.analysis.findings import Product
 from dyt.analysis.regions import Region
 from dyt.analysis.snapshot import all_or_nothing
@@ -29,7 +30,7 @@ from dyt.surgery.fold_guards import mark_folded, retire
 _log = logging.getLogger("dyt")
 
 
-def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model:
+def fold(model: Model, example_inputs: Example | None = None) -> Model:
     """Moves each DyT's weight and bias into the linear layers after it, in place.
 
     A DyT is folded only if linear layers are the sole readers of its output, and their weights
@@ -51,7 +52,7 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
 
     Args:
         model: A model with DyT layers. Merge any adapter first: a folded layer refuses one.
-        example_inputs: Keyword arguments for one forward pass. Most models of transformers and
+        example_inputs: The arguments for one forward pass. Most models of transformers and
             timm, and torch.nn's transformers, need none.
 
     Returns:
@@ -67,8 +68,9 @@ def fold(model: Model, example_inputs: Mapping[str, Any] | None = None) -> Model
         >>> list(dyt.fold(model, {"input": torch.randn(3, 4)}).state_dict())
         ['0.alpha', '1.weight', '1.bias']
     """
-    check_foldable(model, example_inputs)
-    findings, trials = observe(model, example_inputs)
+    inputs = keyword_inputs(model, example_inputs)
+    check_foldable(model)
+    findings, trials = observe(model, inputs)
     planned = decide(model, findings, trials)
     layers = [cast(DyT, model.get_submodule(row.name)) for row in planned if row.reason is None]
     scalars = [row for row in planned.scalars if row.reason is None]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from dyt.analysis.checking import Trial
+from dyt.analysis.examples import Example, keyword_inputs
 from dyt.analysis.findings import Findings, Product
 from dyt.analysis.made_up_inputs import comes_from
-from dyt.analysis.norms import NOT_RUN, check_arguments
+from dyt.analysis.norms import NOT_RUN
 from dyt.analysis.parents import weight_reader
 from dyt.analysis.regions import Region, is_ordinary, whole
 from dyt.common.tables import Table
@@ -66,7 +66,7 @@ class FoldPlan:
         )
 
 
-def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None) -> FoldPlan:
+def plan_fold(model: nn.Module, example_inputs: Example | None = None) -> FoldPlan:
     """Lists the DyT layers that `dyt.fold` would fold, and why the others would stay.
 
     A DyT folds into `nn.Linear`, transformers' `Conv1D`, the projections of
@@ -104,12 +104,12 @@ def plan_fold(model: nn.Module, example_inputs: Mapping[str, Any] | None = None)
         >>> [row.into for row in dyt.plan_fold(model, {"input": torch.randn(3, 4)})]
         [('1.weight',)]
     """
-    check_foldable(model, example_inputs)
-    return decide(model, *observe(model, example_inputs))
+    inputs = keyword_inputs(model, example_inputs)
+    check_foldable(model)
+    return decide(model, *observe(model, inputs))
 
 
-def check_foldable(model: nn.Module, example_inputs: Mapping[str, Any] | None) -> None:
-    check_arguments(model, example_inputs)
+def check_foldable(model: nn.Module) -> None:
     refuse_if_distributed(model, "fold")
     if not any(isinstance(module, DyT) for module in model.modules()):
         raise ValueError(
@@ -259,9 +259,8 @@ def owner(model: nn.Module, name: str) -> nn.Module:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    return bool(forward_hooks_of(module) or forward_pre_hooks_of(module)) or "forward" in vars(
-        module
-    )
+    is_hooked = bool(forward_hooks_of(module) or forward_pre_hooks_of(module))
+    return is_hooked or "forward" in vars(module)
 
 
 def _covers(regions: list[Region], size: int) -> bool:

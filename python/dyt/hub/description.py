@@ -15,6 +15,7 @@ from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.embedding_scale import ATTRIBUTE
 from dyt.surgery.fold_guards import is_folded
+from dyt.surgery.scaled_parameters import shadows_of
 from dyt.surgery.scaled_tables import mend_scales
 
 KEY = "dyt"
@@ -43,6 +44,7 @@ def describe(model: nn.Module) -> Record | None:
     mend_scales(model)
     layers: dict[nn.Module, dict[str, Any]] = {}
     scales, biases, folded, carried = {}, [], [], []
+    positions: list[dict[str, Any]] = []
     layouts = layouts_in(model)
     for path, module in model.named_modules(remove_duplicate=False):
         name = _WRAPPERS.sub("", path).removesuffix(".")
@@ -50,6 +52,9 @@ def describe(model: nn.Module) -> Record | None:
             layers.setdefault(module, _describe_layer(module))["names"].append(name)
         if ATTRIBUTE in children_of(module):
             scales[name] = getattr(module, ATTRIBUTE).init_scale or 0.0
+        for shadow in shadows_of(module):
+            start = children_of(module)[shadow.scale_name].init_scale or 0.0
+            positions.append({"reader": name, "parameter": shadow.parameter, "start": start})
         if has_added_bias(module):
             biases.append(name)
         if is_folded(module):
@@ -63,6 +68,7 @@ def describe(model: nn.Module) -> Record | None:
         "version": VERSION,
         "layers": list(layers.values()),
         "embedding_scales": scales,
+        "parameter_scales": positions,
         "added_biases": biases,
         "folded": folded,
         "carried": carried,
@@ -118,6 +124,11 @@ def renamed(record: Record, rename: Callable[[str], str | None]) -> Record:
         "version": record["version"],
         "layers": [layer for layer in layers if layer["names"]],
         "embedding_scales": {new: start for name, start in scales for new in each([name])},
+        "parameter_scales": [
+            entry | {"reader": reader}
+            for entry in record.get("parameter_scales", [])
+            for reader in (each([entry["reader"]]) if entry["reader"] else [""])
+        ],
         "added_biases": each(biases),
         "folded": each(record.get("folded", biases)),
         "carried": [
@@ -166,6 +177,12 @@ def validate(record: Any, source: str) -> None:
     for field, since in (("added_biases", 2), ("folded", 3)):
         names = record.get(field, [] if version < since else None)
         require(are_names(names), f"{field} is {names!r}")
+    positions = record.get("parameter_scales", [])
+    require(isinstance(positions, list), f"parameter_scales is {positions!r}")
+    for entry in positions:
+        kinds = {"reader": str, "parameter": str, "start": float}.items()
+        is_whole = isinstance(entry, dict) and all(isinstance(entry.get(k), t) for k, t in kinds)
+        require(is_whole, f"parameter_scales has {entry!r}")
     carried = record.get("carried", [] if version < 3 else None)
     require(isinstance(carried, list), f"carried is {carried!r}")
     for entry in carried:

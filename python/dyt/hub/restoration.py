@@ -17,8 +17,10 @@ from dyt.hub.description import KEY, VERSION, Record, describe, map_strings, nam
 from dyt.layer import DyT
 from dyt.surgery import carried, carrier_guard, embedding_scale
 from dyt.surgery.added_bias import add_bias, takes_bias
+from dyt.surgery.called_norms import has_called_norms, lift_calls, put_back_calls
 from dyt.surgery.fold_guards import mark_folded
 from dyt.surgery.replacement import swap
+from dyt.surgery.scaled_parameters import Place, add_parameter_scale
 from dyt.surgery.scaled_tables import add_scales
 
 ONLY_ITS_CLASS = (
@@ -31,6 +33,8 @@ def located(
     record: Record, model: nn.Module, locate: Callable[[str], str], *, is_whole: bool
 ) -> Record:
     """The record by the module paths of `model`. Unless `is_whole`, it may lack some of them."""
+    if has_called_norms(names_in(record)):
+        lift_calls(model)  # `Restoration` puts back the calls that get no DyT.
     modules = dict(model.named_modules(remove_duplicate=False))
     paths = {}
     for name in names_in(record):
@@ -99,8 +103,13 @@ class Restoration:
             layer = _build(entry, norms[first], nearest_parameter(model, first))
             layers.update(dict.fromkeys(entry["names"], layer))
         swap(model, layers)
+        put_back_calls(model)
         starts = {name: start or None for name, start in record["embedding_scales"].items()}
         self.scales = add_scales(model, starts)
+        for entry in record.get("parameter_scales", []):
+            place, tokens = Place(entry["reader"], entry["parameter"]), next(iter(starts))
+            start, table = entry["start"] or None, model.get_submodule(tokens)
+            self.scales.append(add_parameter_scale(model, place, start, table))
         self.added = [*dict.fromkeys(layers.values()), *self.scales]
         for name in record.get("added_biases", []):
             if not takes_bias(linear := model.get_submodule(name)):

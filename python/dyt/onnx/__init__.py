@@ -6,12 +6,12 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from dyt import _core
 from dyt.analysis.batches import check_model
+from dyt.analysis.examples import Example, required_inputs
 from dyt.onnx.files import staged
 
 __all__ = ["export", "library_path"]
@@ -43,7 +43,7 @@ def library_path() -> str:
 
 def export(
     model: nn.Module,
-    example_inputs: Mapping[str, Any],
+    example_inputs: Example,
     path: str | os.PathLike[str],
     *,
     fused: bool = False,
@@ -62,8 +62,8 @@ def export(
 
     Args:
         model: Any module that `torch.onnx.export` can trace.
-        example_inputs: Keyword arguments. Each tensor becomes an input of that name, and any
-            other value a constant.
+        example_inputs: As for `dyt.convert`. Each tensor becomes an input with its argument's
+            name, and any other value a constant.
         path: Its name ends in `.onnx`. Weights past 1.5 GB go beside it, in `NAME.onnx.data`.
             An earlier file is replaced only once the new one has passed its check.
         fused: Whether each DyT becomes one node, which needs the library of `library_path` to
@@ -89,4 +89,4 @@ def export(
     from dyt.onnx.writing import write
 
     with staged(Path(path)) as draft:
-        write(model, example_inputs, draft, fused, dynamic_axes)
+        write(model, required_inputs(model, example_inputs), draft, fused, dynamic_axes)

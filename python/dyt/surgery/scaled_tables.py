@@ -46,10 +46,8 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
 
 def remove_scale(model: nn.Module, table: nn.Module) -> None:
     """Takes the scale off a table, and off its place in the model."""
-    hook = hook_of(table)
-    del forward_hooks_of(table)[
-        next(k for k, other in forward_hooks_of(table).items() if other is hook)
-    ]
+    hook, hooks = hook_of(table), forward_hooks_of(table)
+    del hooks[next(key for key, other in hooks.items() if other is hook)]
     del children_of(table)[ATTRIBUTE]
     for owner in model.modules():
         places = vars(owner).get(_PLACES, {})

@@ -5,24 +5,25 @@ from __future__ import annotations
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dyt.analysis.checking import Trial, require, trials_for
+from dyt.analysis.examples import Example, keyword_inputs
 from dyt.analysis.measuring import activity_of, sample_inputs
-from dyt.analysis.norms import check_arguments
 from dyt.analysis.selection import Alpha, Selection
-from dyt.analysis.snapshot import all_or_nothing
+from dyt.analysis.snapshot import Snapshot, all_or_nothing
 from dyt.analysis.trained_signs import sign_of_training
 from dyt.common.tensors import Model
 from dyt.hub.record import update_records
 from dyt.layer import DyT
+from dyt.surgery.called_norms import put_back_calls
 from dyt.surgery.replacement import refuse_if_distributed
 from dyt.training.installing import install
-from dyt.training.planning import plan
+from dyt.training.planning import plan_lifted
 from dyt.training.plans import Plan
 
 _log = logging.getLogger("dyt")
@@ -33,7 +34,7 @@ _ADVICE = "Leave some norms with exclude=, or choose the starting values with al
 
 def convert(
     model: Model,
-    example_inputs: Mapping[str, Any] | None = None,
+    example_inputs: Example | None = None,
     recipe: str = "auto",
     *,
     include: Selection = None,
@@ -46,20 +47,22 @@ def convert(
 
     For a trained model use `dyt.calibrate`, which preserves its output. Convert before building
     the optimizer, DDP or FSDP. After an error the model is as it was, and a second call leaves
-    converted layers alone. `dyt.plan` shows beforehand what will happen, and a summary is logged
-    at level INFO to the logger "dyt".
+    converted layers alone: `dyt.restart` resets those. `dyt.plan` shows beforehand what will
+    happen, and a summary is logged at level INFO to the logger "dyt".
 
     Args:
         model: Any module. It is changed in place.
-        example_inputs: Keyword arguments for one forward pass, which shows each norm's role.
-            Most models of transformers and timm, and torch.nn's transformers, need none. Pass
-            real, preprocessed data: "auto" measures the activations on it.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments, for one
+            forward pass that shows each norm's role. Most models of transformers and timm, and
+            torch.nn's transformers, need none. Pass real, preprocessed data: "auto" measures the
+            activations on it.
         recipe: The rule for the starting values: "auto", "vision", "llm" or "llm-low-attention".
         include: Norms to convert that are left alone by default: a role ("query_key"), a kind
             ("batchnorm"), a glob for the name of a norm or of a module around it, a list of
             those, or a function of a norm. The function gets an object with `name`, `kind`,
             `role`, `normalized_shape`, `channels_first` and `module`.
-        exclude: Norms to leave alone, in the same forms. It wins over `include`.
+        exclude: Norms to leave alone, in the same forms. It wins over `include`. The word "calls"
+            leaves each call of `F.rms_norm` or `F.layer_norm` in your own code.
         alpha: Starting values in place of the recipe's: a number, a dict by role, or a function
             of a norm that gives a number or None. Where it applies, the weight starts at 1.
         squash: As for `dyt.DyT`.
@@ -72,7 +75,8 @@ def convert(
 
     Raises:
         ValueError: There is nothing to convert; the model is trained, or wrapped by DDP or FSDP;
-            `example_inputs` is needed; or "auto" finds no live, well-conditioned start.
+            `example_inputs` is needed; a call of a norm cannot be replaced; or "auto" finds no
+            live, well-conditioned start.
         TypeError: An argument has the wrong type.
 
     Examples:
@@ -81,27 +85,39 @@ def convert(
         >>> isinstance(dyt.convert(block).norm1, dyt.DyT)
         True
     """
-    check_arguments(model, example_inputs)
+    inputs = keyword_inputs(model, example_inputs)
     refuse_if_distributed(model)
-    planned = plan(
-        model, example_inputs, recipe, include=include, exclude=exclude, alpha=alpha, squash=squash
-    )
-    if not planned.taken:
-        if any(isinstance(module, DyT) for module in model.modules()):
-            return model
-        raise ValueError(_nothing_to_convert(model, planned))
-    if not allow_trained and (sign := sign_of_training(model, [r.norm for r in planned.taken])):
-        raise ValueError(
-            f"the model looks trained ({sign}), and convert would ruin it. Use dyt.calibrate, "
-            "which preserves its output, or pass allow_trained=True to train it afresh"
-        )
+    snapshot = Snapshot(model)
+    try:
+        planned = plan_lifted(model, inputs, recipe, include, exclude, alpha, squash)
+        if planned.taken:
+            _convert(model, planned, squash, allow_trained)
+        elif not any(isinstance(module, DyT) for module in model.modules()):
+            raise ValueError(_nothing_to_convert(model, planned))
+    except BaseException:
+        snapshot.restore()
+        raise
+    put_back_calls(model)
+    return model
+
+
+def require_calm(planned: Plan) -> None:
     if planned.amplification > _MOST_AMPLIFICATION:
         raise ValueError(
             f"the converted model would amplify noise {planned.amplification:.0f} times as much as "
             f"its norms do, and its gradients would explode, so nothing was changed. {_ADVICE}"
         )
+
+
+def _convert(model: nn.Module, planned: Plan, squash: str, allow_trained: bool) -> None:
+    if not allow_trained and (sign := sign_of_training(model, [r.norm for r in planned.taken])):
+        raise ValueError(
+            f"the model looks trained ({sign}), and convert would ruin it. Use dyt.calibrate, "
+            "which preserves its output, or pass allow_trained=True to train it afresh"
+        )
+    require_calm(planned)
     for warning in planned.warnings:  # before any change, since a warning may be set to raise
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
 
     names = planned.on_stream
     trials = [
@@ -115,7 +131,6 @@ def convert(
     update_records(model)
     summary = f"{len(planned.taken)} of {len(planned)} norms became DyT"
     _log.info("%s, by the recipe %s. %s", summary, planned.recipe, " ".join(planned.notes))
-    return model
 
 
 def _returning_input_stds(

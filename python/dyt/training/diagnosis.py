@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from dyt.analysis.examples import Example, required_inputs
 from dyt.analysis.graph import trace
-from dyt.analysis.norms import check_arguments
 from dyt.analysis.roles import OFF_STREAM, Structure
 from dyt.analysis.tracing import explaining_failure
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import undisturbed
+from dyt.common.tensors import local_shard
 from dyt.common.torch_internals import is_fsdp_managed, synchronised_parameters
 from dyt.layer import DyT
 from dyt.training.cautions import name_some
@@ -25,14 +27,17 @@ from dyt.training.decay import added_modules
 from dyt.training.readings import COLLAPSED_SHARE, Reading, read
 
 _DEAD_STD = 1e-4  # a stream starts at 0.02 or more
+_FAINT_OUTPUT = 0.2
 _MESSAGES = {
     "bypassed": "did not run in eval mode. Either a fused path computes a norm in its place, or "
     "example_inputs do not reach it",
     "not_finite": "has NaN or infinity in its input or its alpha",
     "saturated": "is saturated on most of its input, so little gradient gets back through it; "
-    "start with a smaller alpha",
+    "start with the values of dyt.restart(model), or with a lower learning rate",
     "dead_signal": f"has an input whose std is below {_DEAD_STD:g}: the signal has died away "
     "before it. Keep alpha * weight near 1 on the residual stream, as recipe='auto' does",
+    "start_undone": "hands on far less than its starting values were chosen for, as when the model "
+    "is initialised after dyt.convert; call dyt.restart(model)",
     "not_in_optimizer": "is missing from the optimizer and will never move; build the optimizer "
     "after converting and sharding",
     "decayed": "has weight decay; use dyt.param_groups, or dyt.exempt_from_decay with a Trainer",
@@ -61,8 +66,8 @@ class Findings(list[Finding]):
 
 def check(
     model: nn.Module,
-    example_inputs: Mapping[str, Any],
-    optimizer: torch.optim.Optimizer | None = None,
+    example_inputs: Example,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
 ) -> Findings:
     """Finds mistakes in a training setup that would raise no error. It changes nothing.
 
@@ -74,6 +79,8 @@ def check(
     - "not_finite": its input or its alpha has NaN or infinity.
     - "saturated": `abs(alpha * x) > 2` on more than half of its input.
     - "dead_signal": it reads the residual stream, whose standard deviation is below 1e-4 there.
+    - "start_undone": before training, it hands on far less than the recipe "auto" meant it to,
+      as when your own initialisation ran after `dyt.convert`.
     - "low_precision": a step of the learning rate's size cannot change its 16-bit alpha. Without
       an optimizer, any 16-bit alpha counts.
     - "not_synchronised": it was added after DDP or FSDP2 was built.
@@ -81,8 +88,8 @@ def check(
 
     Args:
         model: A model with DyT layers.
-        example_inputs: Keyword arguments for one forward pass, best of real data.
-        optimizer: The optimizer to check as well.
+        example_inputs: As for `dyt.convert`; best of real data.
+        optimizer: The optimizer to check as well, or a list of all that train the model.
 
     Returns:
         A list of findings, empty if all is well. Each has a `kind` and the names of its `layers`,
@@ -99,11 +106,12 @@ def check(
         >>> [found.kind for found in dyt.check(model, {"input": torch.randn(4, 8)}, optimizer)]
         ['decayed']
     """
-    check_arguments(model, example_inputs)
-    if example_inputs is None:
-        raise TypeError("example_inputs must be a dict of keyword arguments for the model")
-    if optimizer is not None and not hasattr(optimizer, "param_groups"):
-        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    inputs = required_inputs(model, example_inputs)
+    is_many = isinstance(optimizer, (list, tuple))
+    optimizers: Any = optimizer if is_many else [] if optimizer is None else [optimizer]
+    for each in optimizers:
+        if not hasattr(each, "param_groups"):
+            raise TypeError(f"optimizer must be a torch optimizer, got {type(each).__name__}")
     modules = added_modules(model)
     layers = [module for module in modules.values() if isinstance(module, DyT)]
     if not layers:
@@ -111,11 +119,11 @@ def check(
     if any(layer.alpha.is_meta for layer in layers):
         raise ValueError("the model is on the meta device; materialise it before checking it")
 
-    faults, alphas = _signal_faults(model, example_inputs, layers)
+    faults, alphas = _signal_faults(model, inputs, layers)
     for module in model.modules():  # FSDP2 keeps stand-ins for the parameters after a forward pass
         if hasattr(module, "reshard"):
             module.reshard()  # type: ignore[operator]
-    faults += _optimizer_faults(list(modules.values()), optimizer, alphas)
+    faults += _optimizer_faults(list(modules.values()), optimizers, alphas)
     faults += [("not_synchronised", module) for module in _unsynchronised(model)]
     found = set(faults)
     named = {kind: tuple(n for n, m in modules.items() if (kind, m) in found) for kind in _MESSAGES}
@@ -153,26 +161,38 @@ def _signal_faults(
     faults += [("not_finite", x) for x, r in readings.items() if not r.is_finite]
     faults += [("saturated", x) for x, r in readings.items() if r.saturated > COLLAPSED_SHARE]
     faint = [layer for layer, reading in readings.items() if reading.std < _DEAD_STD]
+    undone = [layer for layer, reading in readings.items() if _start_is_undone(layer, reading)]
     # Ranks must agree on a second forward pass, so there it always runs.
-    if faint or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if faint or undone or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         roles = Structure(trace(model, inputs, layers)).roles()
         faults += [("dead_signal", x) for x in faint if roles.get(x) not in OFF_STREAM]
+        faults += [("start_undone", x) for x in undone if roles.get(x) not in OFF_STREAM]
     return faults, {layer: reading.alpha for layer, reading in readings.items()}
+
+
+def _start_is_undone(layer: DyT, reading: Reading) -> bool:
+    """The recipe "auto" hands on an rms of about 1, by a weight other than 1."""
+    gain = layer.gain if layer.weight is None else local_shard(layer.weight)
+    if layer.init_weight == 1 or gain is None or not gain.numel() or gain.min() != gain.max():
+        return False
+    if layer.weight is None and not math.isclose(reading.alpha, layer.init_alpha, rel_tol=0.01):
+        return False  # It has trained.
+    return abs(reading.alpha * float(gain.max())) * reading.std < _FAINT_OUTPUT
 
 
 def _optimizer_faults(
     modules: list[nn.Module],
-    optimizer: torch.optim.Optimizer | None,
+    optimizers: Sequence[Optimizer],
     alphas: dict[nn.Module, float],
 ) -> Iterator[tuple[str, nn.Module]]:
-    groups = optimizer.param_groups if optimizer is not None else []
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     group_of = {id(parameter): group for group in groups for parameter in group["params"]}
     for module in modules:
         for name, parameter in module.named_parameters():
             if not parameter.requires_grad:
                 continue
             group = group_of.get(id(parameter), {})
-            if optimizer is not None and not group:
+            if optimizers and not group:
                 yield "not_in_optimizer", module
             if group.get("weight_decay"):
                 yield "decayed", module

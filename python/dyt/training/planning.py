@@ -6,27 +6,30 @@ import dataclasses
 import functools
 import operator
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from dyt._core import recipe as core
+from dyt.analysis.examples import Example, keyword_inputs
 from dyt.analysis.made_up_inputs import argument_names, is_library_model
 from dyt.analysis.measuring import Pass, amplification, input_sizes, varies
 from dyt.analysis.norms import NOT_RUN, Norm, Survey, survey
 from dyt.analysis.selection import Alpha, Selection, check_alpha, chosen_alpha, select
-from dyt.analysis.snapshot import leaving_no_mark
+from dyt.analysis.snapshot import Snapshot, leaving_no_mark
 from dyt.layer import DyT
 from dyt.ops.checks import check_squash
-from dyt.surgery.scaled_tables import add_scales
+from dyt.surgery.called_norms import lift_calls
+from dyt.surgery.scaled_parameters import Place
+from dyt.training.calls import CALLS, require_replaceable
 from dyt.training.cautions import language_cautions, name_some, post_norm_cautions
-from dyt.training.installing import install
+from dyt.training.embeddings import added_positions, embedding_tables, table_rms
+from dyt.training.installing import install, set_scales
 from dyt.training.plans import Plan, Row
 
 _BRANCH_OPENERS = ("attention", "mixer", "feed_forward", "post_norm")
-_SAMPLED_ROWS = 1024  # of an embedding table, for its rms
 _FEW_NORMS = 2  # too few for a post-norm stack to lose its signal
 _CALM = 10  # the amplification of noise, as a multiple of the norms', past which a start is redone
 
@@ -63,7 +66,7 @@ def init_alpha(role: str, width: int, recipe: str = "llm") -> float:
 
 def plan(
     model: nn.Module,
-    example_inputs: Mapping[str, Any] | None = None,
+    example_inputs: Example | None = None,
     recipe: str = "auto",
     *,
     include: Selection = None,
@@ -97,11 +100,54 @@ def plan(
         >>> [(row.name, row.role) for row in dyt.plan(block)]
         [('norm1', 'attention'), ('norm2', 'feed_forward')]
     """
+    inputs = keyword_inputs(model, example_inputs)
+    snapshot = Snapshot(model)
+    try:
+        return plan_lifted(model, inputs, recipe, include, exclude, alpha, squash)
+    finally:
+        snapshot.restore()
+
+
+def plan_lifted(
+    model: nn.Module,
+    inputs: Mapping[str, Any] | None,
+    recipe: str,
+    include: Selection,
+    exclude: Selection,
+    alpha: Alpha,
+    squash: str,
+) -> Plan:
+    """First makes the model's calls of norms into modules, and leaves them so."""
+    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, (str, nn.Module))
+    words: list[Any] = list(exclude) if is_many else [exclude]  # type: ignore[arg-type]
+    if leaves_calls := CALLS in words:
+        exclude = [word for word in words if word != CALLS]
+    else:
+        exclude = words if is_many else exclude
+        lift_calls(model)
+    options = {"include": include, "exclude": exclude, "alpha": alpha, "squash": squash}
+    return plan_as_it_is(model, inputs, recipe, **options, leaves_calls=leaves_calls)  # type: ignore[arg-type]
+
+
+def plan_as_it_is(
+    model: nn.Module,
+    example_inputs: Mapping[str, Any] | None,
+    recipe: str,
+    *,
+    include: Selection,
+    exclude: Selection,
+    alpha: Alpha = None,
+    squash: str = "tanh",
+    leaves_calls: bool,
+) -> Plan:
     _check_recipe(recipe)
     check_alpha(alpha)
     check_squash(squash)
     found = survey(model, example_inputs)
-    planner = _Planner(model, found, _reasons(model, found.norms, include, exclude), recipe, alpha)
+    reasons = _reasons(model, found.norms, include, exclude)
+    if not leaves_calls:
+        require_replaceable(found, reasons)
+    planner = _Planner(model, found, reasons, recipe, alpha)
     if example_inputs is None:
         planner.warnings += _without_example(model, found, planner.taken, recipe, alpha)
     if recipe == "auto" and planner.taken and _can_be_measured(model):
@@ -127,11 +173,12 @@ class _Planner:
         self._model, self._found, self._reasons, self._recipe = model, found, reasons, recipe
         self.taken = [norm for norm in found.norms if reasons[norm] is None]
         self._chosen = {norm: chosen_alpha(alpha, norm) for norm in self.taken}
-        self._tables = _embedding_tables(found)
-        self._table_rms = _rms(model, self._tables[0]) if self._tables else 0.0
+        self._tables = embedding_tables(found)
+        self._table_rms = table_rms(model, self._tables[0]) if self._tables else 0.0
         self._sizes: dict[str, float] = {}
         self._passes: Sequence[Pass] = []
         self._scales: dict[str, float | None] = {}
+        self._parameter_scales: dict[Place, float | None] = {}
         self.warnings: list[str] = []
         if any(map(self._reads_tokens, self.taken)):
             scale = core.stream_scale(recipe, self._stream(reads_tokens=True))
@@ -140,6 +187,7 @@ class _Planner:
                 names = {module: name for name, module in model.named_modules()}
                 start = None if recipe == "auto" and not self._table_rms else scale
                 self._scales = {names[table]: start for table in self._tables}
+                self._parameter_scales = dict.fromkeys(added_positions(model, found), start)
             self.warnings += language_cautions(
                 has_global_alpha=isinstance(alpha, (int, float))
                 or (recipe, alpha) == ("vision", None),
@@ -149,7 +197,8 @@ class _Planner:
     def measure(self, passes: Sequence[Pass]) -> None:
         self._passes = passes
         with leaving_no_mark(self._model):
-            add_scales(self._model, self._scales)
+            if self._scales:
+                set_scales(self._model, self._scales, self._parameter_scales)
             self._sizes = input_sizes(self._model, [norm.name for norm in self.taken], passes)
 
     def plan(self, *, follows_norms: bool = False) -> Plan:
@@ -168,6 +217,7 @@ class _Planner:
             " and ".join(name for name, _ in choices) or self._recipe,
             tuple(rows),
             self._scales,
+            self._parameter_scales,
             (*notes, *self._notes(True in streams, follows_norms)),
             (*self.warnings, *post_norm_cautions(chosen)),
             passes=() if chosen else tuple(self._passes),
@@ -184,8 +234,9 @@ class _Planner:
                 yield "The model scales its own embeddings, so they get no second scale."
             else:
                 yield "No nn.Embedding returns the embeddings as they are, so none is scaled."
-        if tracer.inline_norms:
-            yield f"{tracer.inline_norms} normalisations are in no norm module, and stay."
+        if lines := tracer.inline_norms:
+            places = name_some(list(dict.fromkeys(line.place for line in lines)))
+            yield f"{len(lines)} normalisations are in no norm module, and stay: at {places}."
 
     def _reads_tokens(self, norm: Norm) -> bool:
         return norm.module in self._found.tracer.fed_by_tokens
@@ -227,6 +278,8 @@ def _with_amplification(model: nn.Module, planned: Plan, squash: str) -> Plan:
     measure = functools.partial(amplification, model, planned.on_stream, list(planned.passes))
     with leaving_no_mark(model):
         install(model, planned, squash)
+        if planned.embedding_scales:
+            set_scales(model, planned.embedding_scales, planned.parameter_scales)
         factor = measure()
     return dataclasses.replace(planned, amplification=factor / (measure() if factor > _CALM else 1))
 
@@ -271,7 +324,7 @@ def _without_example(
     problem = f"the place of {name_some(names)} can only be found by running the model"
     if found.tracer.failure:
         problem += f", and a made-up input did not fit ({found.tracer.failure})"
-    advice = "pass example_inputs, a dict of keyword arguments for its forward"
+    advice = "pass example_inputs, the arguments for its forward"
     if needs_embeddings or recipe.startswith("llm") or isinstance(alpha, Mapping):
         raise ValueError(f"{problem}; {advice}")
     if recipe == "auto" or len(names) <= _FEW_NORMS:
@@ -284,33 +337,3 @@ def _may_read_tokens(model: nn.Module) -> bool:
     if is_library_model(model):
         return has_table and any("input_ids" in name for name in argument_names(model.forward))
     return has_table
-
-
-def _embedding_tables(found: Survey) -> list[nn.Module]:
-    """The embeddings that get a learned scale, tokens first.
-
-    Learned positions get one too, or the scaled tokens would drown them.
-    """
-    tables: list[nn.Module] = []
-    for group in found.tracer.embedding_groups:
-        if not any(n.is_rescaled or (n.looks_up_tokens and n.module is None) for n in group):
-            lookups = sorted(group, key=lambda node: not node.looks_up_tokens)
-            modules = [node.module for node in lookups if node.module is not None]
-            trains = modules[0].get_parameter("weight").requires_grad
-            # A frozen table beside a trained one holds sinusoids, which are large already.
-            tables += [m for m in modules if m.get_parameter("weight").requires_grad >= trains]
-    return tables
-
-
-def _rms(model: nn.Module, table: nn.Module) -> float:
-    """The rms of an embedding table, or 0 if unknown. On the meta device the config gives it."""
-    weight = table.get_parameter("weight").detach()
-    if weight.is_meta:
-        config = getattr(model, "config", None)
-        # With a factor, as in T5, the table starts at that rms.
-        for name in ("initializer_range", "init_std", "initializer_factor"):
-            if isinstance(value := getattr(config, name, None), float):
-                return value
-        return 0.0
-    sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].float()
-    return float(sample.square().mean().sqrt().nan_to_num(0, 0))

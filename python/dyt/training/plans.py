@@ -9,6 +9,7 @@ from dyt.analysis.measuring import Pass
 from dyt.analysis.norms import Norm
 from dyt.analysis.roles import OFF_STREAM
 from dyt.common.tables import Table
+from dyt.surgery.scaled_parameters import Place
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Plan:
     recipe: str  # for "auto", what it chose
     rows: tuple[Row, ...]
     embedding_scales: dict[str, float | None]  # by table; None leaves it to the first pass
+    parameter_scales: dict[Place, float | None]  # for positions that no table's lookup gives
     notes: tuple[str, ...]
     warnings: tuple[str, ...]  # of values that the user chose; `convert` issues these
     passes: tuple[Pass, ...] = ()  # on which the start of "auto" is checked
@@ -54,7 +56,7 @@ class Plan:
 
     def __repr__(self) -> str:
         lines = ["", f"{len(self.taken)} of {len(self)} norms become DyT. Recipe: {self.recipe}."]
-        for name, scale in self.embedding_scales.items():
+        for name, scale in (*self.embedding_scales.items(), *self.parameter_scales.items()):
             start = "set at the first forward pass" if scale is None else f"starting at {scale:.3g}"
             lines.append(f"The output of {name} gets a learned scale, {start}.")
         lines += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]

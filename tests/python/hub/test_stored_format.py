@@ -46,6 +46,7 @@ def test_the_record_is_written_as_version_3(folder):
         "version": 3,
         "layers": [FINAL_NORM | {"init_shift": None}],
         "embedding_scales": VERSION_1["embedding_scales"],
+        "parameter_scales": [],
         "added_biases": [],
         "folded": [],
         "carried": [],

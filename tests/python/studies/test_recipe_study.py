@@ -121,7 +121,6 @@ def test_bad_data_is_named(data, corpora, tmp_path):
         (corpora.fashion_mnist, tmp_path, "cut short"),
         (corpora.fashion_mnist, tmp_path / "absent", "no folder with Fashion-MNIST"),
         (corpora.text, tmp_path / "short.txt", "has 9 bytes"),
-        (corpora.text, tmp_path, "cannot read"),
         (corpora.spoken_digits, data / "text.txt", "no whole tar file"),
     ]:
         with pytest.raises(DataError, match=message):

@@ -1,11 +1,14 @@
 import copy
+import functools
 import json
 import warnings
 
 import pytest
 import torch
-from model_zoo import noise, tiny_llama
+import transformers
+from model_zoo import noise, tiny_llama, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dyt
 
@@ -46,16 +49,83 @@ def test_only_every_nth_training_pass_of_the_watched_model_is_read():
     assert not layer._forward_pre_hooks
 
 
-def test_a_compiled_model_can_be_watched():
-    model = nn.Sequential(nn.Linear(8, 8), dyt.DyT(8))
-    with dyt.Monitor(model) as monitor:
-        torch.compile(model, backend="eager")(noise(4, 8))
-    assert monitor.metrics()["dyt/1/alpha"] == 0.5
+def test_a_model_that_is_compiled_whole_is_read_also_after_its_first_step():
+    model, x = nn.Sequential(dyt.DyT(8), nn.Linear(8, 8), dyt.DyT(8)), noise(4, 8)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled(x).sum().backward()
+    with dyt.Monitor(compiled, every=2) as monitor:
+        for size in (1, 0.5, 0.25):
+            compiled(size * x).sum().backward()
+    spreads = {entry["step"]: 1 / entry["dyt/0/inverse_std"] for entry in monitor.history}
+    assert spreads == pytest.approx({0: x.std(correction=0), 2: x.std(correction=0) / 4})
+
+
+def test_the_most_saturated_call_of_a_shared_layer_counts():
+    layer = dyt.DyT(8)
+    model = nn.Sequential(layer, nn.Threshold(2, 100), layer, layer)
+    with pytest.warns(RuntimeWarning, match="collapsing"), dyt.Monitor(model) as monitor:
+        model(noise(4, 8))
+    assert monitor.metrics()["dyt/0/saturated"] == 1
+
+
+def test_selective_checkpointing_and_torch_func_work_while_it_is_open():
+    model, x = nn.Sequential(nn.Linear(8, 8), dyt.DyT(8)), noise(3, 4, 8)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    gradient = torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))
+    expected = gradient(x)
+    with dyt.Monitor(model, every=1) as monitor:
+        checkpoint(model, x, use_reentrant=False, context_fn=contexts).sum().backward()
+        torch.testing.assert_close(gradient(x), expected)
+    wanted = pytest.approx(1 / model[0](x).std(correction=0).item())
+    assert [entry["dyt/1/inverse_std"] for entry in monitor.history] == [wanted] * 2
+
+
+def test_a_run_with_norms_is_drawn_beside_one_with_dyt():
+    runs, x = [], noise(4, 8)
+    for layer in (dyt.DyT(8, 0.25), nn.LayerNorm(8)):
+        model = nn.Sequential(layer)
+        with dyt.Monitor(model, every=1) as monitor:
+            for size in (1, 2):
+                model(size * x)
+        runs.append(monitor)
+        points = torch.tensor(dyt.plot_curves(model, x).axes[0].collections[0].get_offsets().data)
+        drawn, wanted = points[points[:, 0].argsort(), 1], model(x).flatten()[x.flatten().argsort()]
+        torch.testing.assert_close(drawn.float(), wanted)
+    lines = {line.get_label(): line.get_ydata() for line in dyt.plot_alphas(*runs).axes[0].lines}
+    inverse = pytest.approx([1 / x.std(correction=0), 0.5 / x.std(correction=0)])
+    assert {name: list(y) for name, y in lines.items()} == {
+        "alpha": [0.25, 0.25],
+        "1 / std": inverse,
+        "1 / std, run 2": inverse,
+    }
+
+
+def test_a_long_history_is_thinned_evenly(monkeypatch):
+    monkeypatch.setattr("dyt.training.monitoring._LONGEST_HISTORY", 4)
+    layer = dyt.DyT(2)
+    with dyt.Monitor(layer, every=1) as monitor:
+        for _ in range(13):
+            layer(noise(2))
+    assert [entry["step"] for entry in monitor.history] == [0, 4, 8, 12]
+
+
+def test_the_callback_watches_the_model_that_a_trainer_builds(tmp_path):
+    callback, unused = dyt.Monitor.callback(every=1), dyt.convert(tiny_llama())
+    trainer = transformers.Trainer(
+        args=transformers.TrainingArguments(tmp_path, max_steps=2, logging_steps=1, use_cpu=True),
+        train_dataset=[{"input_ids": ids, "labels": ids} for ids in tokens()],
+        model_init=lambda: copy.deepcopy(unused),
+        callbacks=[callback],
+    )
+    with pytest.warns(RuntimeWarning, match="read nothing"), dyt.Monitor(unused):
+        trainer.train()
+    assert len(callback.monitor.history) == 2
+    assert trainer.state.log_history[0]["dyt/model.norm/alpha"] == unused.model.norm.alpha.item()
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="no DyT layer"):
-        dyt.Monitor(nn.LayerNorm(4))
+    with pytest.raises(ValueError, match="no DyT layer or norm"):
+        dyt.Monitor(nn.Linear(4, 4))
     with pytest.raises(ValueError, match="every must be"):
         dyt.Monitor(dyt.DyT(4), every=0)
 

@@ -1,0 +1,60 @@
+"""Finds the embeddings that a recipe scales."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from dyt.analysis.graph import Node
+from dyt.analysis.norms import Survey
+from dyt.surgery.scaled_parameters import Place
+
+_SAMPLED_ROWS = 1024  # of a table, for its rms
+
+
+def _scaled_groups(found: Survey) -> Iterator[list[Node]]:
+    for group in found.tracer.embedding_groups:
+        if not any(n.is_rescaled or (n.looks_up_tokens and n.module is None) for n in group):
+            yield group
+
+
+def added_positions(model: nn.Module, found: Survey) -> Iterator[Place]:
+    """Learned positions that are read as a parameter, each with the innermost module that does."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for node in (node for group in _scaled_groups(found) for node in group):
+        for parameter, running in node.positions:
+            path = names[parameter].split(".")
+            splits = ((".".join(path[:n]), ".".join(path[n:])) for n in reversed(range(len(path))))
+            places = (Place(*s) for s in splits if id(model.get_submodule(s[0])) in running)
+            if parameter.requires_grad:  # A frozen one holds sinusoids.
+                yield next(places, Place("", names[parameter]))
+
+
+def embedding_tables(found: Survey) -> list[nn.Module]:
+    """The embeddings that get a learned scale, tokens first.
+
+    Learned positions get one too, or the scaled tokens would drown them.
+    """
+    tables: list[nn.Module] = []
+    for group in _scaled_groups(found):
+        lookups = sorted(group, key=lambda node: not node.looks_up_tokens)
+        modules = [node.module for node in lookups if node.module is not None]
+        trains = modules[0].get_parameter("weight").requires_grad
+        # A frozen table beside a trained one holds sinusoids, which are large already.
+        tables += [m for m in modules if m.get_parameter("weight").requires_grad >= trains]
+    return tables
+
+
+def table_rms(model: nn.Module, table: nn.Module) -> float:
+    """The rms of an embedding table, or 0 if unknown. On the meta device the config gives it."""
+    weight = table.get_parameter("weight").detach()
+    if weight.is_meta:
+        config = getattr(model, "config", None)
+        # With a factor, as in T5, the table starts at that rms.
+        for name in ("initializer_range", "init_std", "initializer_factor"):
+            if isinstance(value := getattr(config, name, None), float):
+                return value
+        return 0.0
+    sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].float()
+    return float(sample.square().mean().sqrt().nan_to_num(0, 0))
