@@ -171,6 +171,27 @@ def pages() -> dict[str, dict[str, Table]]:
                 rows_of("onnx_model", threads=2), "{case}", ["fused", "norm"], over_standard, 1000
             ),
         },
+        "engines": {
+            "ggml": timings(
+                rows_of("ggml", suite="layer"),
+                "{case}, threads: {threads}",
+                ["dyt", "norm"],
+                {"norm": "speed-up"},
+            ),
+            "tokens": timings(
+                rows_of("ggml", suite="token"),
+                "{case}, threads: {threads}",
+                ["dyt", "norm"],
+                {"norm": "speed-up"},
+                1000,
+            ),
+            "int8": timings(
+                rows_of("int8"),
+                "{case}",
+                ["dyt"],
+                {"memcpy": "speed-up over `memcpy`", "norm": "over the norm"},
+            ),
+        },
         "folding": {
             "gain": timings(
                 folds, "{suite}, {case}", [], {"folded": "speed-up", "control": "control"}

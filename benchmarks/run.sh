@@ -1,6 +1,6 @@
 #!/bin/bash
 # Measures everything in docs/measurements/speed.md into benchmarks/results, and rewrites the pages'
-# tables. `make bench` calls this. Arguments choose parts: layer, core, models.
+# tables. `make bench` calls this. Arguments choose parts: layer, core, models, engines.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 results=benchmarks/results
@@ -27,6 +27,16 @@ models() {
   save decoding dyt bench --model HuggingFaceTB/SmolLM2-135M-Instruct --mode decoding --json
   save vit dyt bench --model google/vit-base-patch16-224 --json
   save convnext dyt bench --model convnext-tiny --json
+}
+
+# usage: FOLDERS="CONVERTED ORIGINAL..." benchmarks/run.sh engines   Needs micromamba.
+engines() {
+  examples/ggml/run.sh 2>/dev/null || true  # With no arguments it builds, and prints its usage.
+  local dyt=$PWD/build/ggml-dyt/installed
+  cmake -S benchmarks/ggml -B build/bench-ggml -DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$dyt;$PWD/build/ggml"
+  cmake --build build/bench-ggml --target ggml_benchmark
+  save ggml python benchmarks/engines.py ggml build/bench-ggml/ggml_benchmark ${FOLDERS:-}
+  save int8 python benchmarks/engines.py int8 "$(find "$dyt" -name libdyt.so)"
 }
 
 [ $# -gt 0 ] || set -- layer core models

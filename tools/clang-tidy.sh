@@ -19,7 +19,7 @@ cat >$unified <<END
 END
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 
-skipped=(-path 'tests/libtorch/*')
+skipped=(-path 'tests/libtorch/*' -o -path 'benchmarks/ggml/*')
 if ! grep -q 'bindings/onnxruntime/.*\.cpp' build/tidy/compile_commands.json; then
   echo "clang-tidy skips bindings/onnxruntime: ONNX Runtime's header was not found"
   skipped+=(-o -path 'bindings/onnxruntime/*')
@@ -34,6 +34,13 @@ calls() {
   find src bindings tests benchmarks -name '*.cpp' -not \( "${skipped[@]}" \) \
     -printf '%p -p build/tidy\n'
   echo examples/cpp/example.cpp -- -std=c++20 "$warnings"
-  echo tests/package/from_c.c -- -std=c99 "$warnings"
+  for file in tests/package/*.c; do echo "$file" -- -std=c99 "$warnings"; done
+  if [ -d build/ggml ]; then
+    for file in {examples,benchmarks}/ggml/*.cpp; do
+      echo "$file" -- -std=c++20 "$warnings" -Iexamples/ggml -isystem build/ggml/include
+    done
+  else
+    echo "clang-tidy skips the example on ggml: run examples/ggml/fetch.sh build/ggml" >&2
+  fi
 }
 calls | xargs -L 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" clang-tidy --quiet

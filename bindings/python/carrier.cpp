@@ -48,10 +48,8 @@ void bind_carrier(nb::module_ module) {
       .def_ro("alpha", &Layer::alpha)
       .def_ro("gain", &Layer::gain)
       .def_ro("shift", &Layer::shift)
-      .def("stretch",
-           [](Layer& self, const Settings& settings, double factor) {
-             self = carrier::stretched(settings, self, factor);
-           })
+      .def("stretch", [](Layer& self, const Settings& settings,
+                         double factor) { self = carrier::stretched(settings, self, factor); })
       .def("to_offsets",
            [](const Layer& self, nb::handle sigmas) {
              const std::span data = values<double>(sigmas, "sigmas");
@@ -59,15 +57,13 @@ void bind_carrier(nb::module_ module) {
            })
       .def("token_offsets",
            [](const Layer& self, nb::handle signal, nb::handle probe, nb::handle sigmas) {
-             return carrier::token_offsets(self, values<const float>(signal, "signal"),
-                                           values<const float>(probe, "probe"),
-                                           values<const double>(sigmas, "sigmas"),
-                                           torch_executor());
+             return carrier::token_offsets(
+                 self, values<const float>(signal, "signal"), values<const float>(probe, "probe"),
+                 values<const double>(sigmas, "sigmas"), torch_executor());
            });
 
-  module.def("scales", [](const std::vector<double>& eigenvalues) {
-    return carrier::scales(eigenvalues);
-  });
+  module.def("scales",
+             [](const std::vector<double>& eigenvalues) { return carrier::scales(eigenvalues); });
 }
 
 }  // namespace dyt::python

@@ -16,8 +16,9 @@ extern "C" {
 #endif
 
 typedef struct dyt_carrier_settings {
-  double flatness; /* a usual signal spans 1 / flatness of the tanh: more is exact, and needs bits */
-  double slack;    /* the factor by which a fitted alpha may stray from that, either way */
+  double
+      flatness; /* a usual signal spans 1 / flatness of the tanh: more is exact, and needs bits */
+  double slack; /* the factor by which a fitted alpha may stray from that, either way */
   double shift;
   double ridge; /* of the regression for the offset, as a share of its median diagonal entry */
   double noise; /* added to the offset while fitting, as the spread of the slope's logarithm */

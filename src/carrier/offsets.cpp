@@ -35,7 +35,8 @@ Moments moments_of(double alpha, const float* signal, const float* probe, std::i
     // Lambert's fraction, to 2e-5 within [-2, 2]; libm's tanh would take most of the time.
     const double a = std::clamp(alpha * signal[i], -2.0, 2.0);
     const double s = a * a;
-    const double squashed = a * (10395 + s * (1260 + s * 21)) / (10395 + s * (4725 + s * (210 + s)));
+    const double squashed =
+        a * (10395 + s * (1260 + s * 21)) / (10395 + s * (4725 + s * (210 + s)));
     double term = probe[i];
     for (double& moment : moments) moment += term *= squashed;
   }

@@ -76,9 +76,8 @@ def same_transcripts(conversion: Conversion, model: Any, batches: list[Labelled]
         inputs = {key: x for key, x in batch.inputs.items() if not key.startswith("decoder_")}
         theirs = batch.inputs["decoder_input_ids"]
         ours = model.generate(**sent_to(model, inputs), max_new_tokens=2 * _TRANSCRIPT_TOKENS)
-        same.append(
-            decode(ours, skip_special_tokens=True) == decode(theirs, skip_special_tokens=True)
-        )
+        texts = [decode(ids, skip_special_tokens=True) for ids in (ours, theirs)]
+        same.append(texts[0] == texts[1])
     return sum(same) / len(same)
 
 
@@ -128,6 +127,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--minutes", type=float, default=0)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--also", metavar="DTYPE", help="scores the same model in this type too")
     parser.add_argument("--keep", action="append", default=[])
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--output", type=Path, help="keep the converted model in this folder")
@@ -140,31 +140,31 @@ def main() -> None:
             conversion = Conversion(workspace, Request(arguments.model, **options))
             record = conversion.run()
         seconds = time.process_time() - started
-        model, sets = dyt.from_pretrained(output).to(conversion.original.device), {}
-        for name, _, path in (test.partition("=") for test in arguments.test):
-            sets |= score(conversion, model, name, Path(path))
+        model = dyt.from_pretrained(output).to(conversion.original.device)
+        scores: dict[str, dict[str, Any]] = {}
+        for dtype in filter(None, (arguments.dtype, arguments.also)):
+            conversion.dtype, scores[dtype] = getattr(torch, dtype), {}
+            for name, _, path in (test.partition("=") for test in arguments.test):
+                scores[dtype] |= score(conversion, model, name, Path(path))
         slowdown = relative_time(conversion, model)
 
-    kept = len(record["kept"])
-    name = Path(arguments.model).name
-    arguments.results.mkdir(exist_ok=True)
-    path = arguments.results / f"{name}-{arguments.dtype}{f'-{kept}-kept' if kept else ''}.json"
+    name, kept = Path(arguments.model).name, len(record["kept"])
     facts = ("method", "dtype", "minutes", "steps", "added_bytes", "stress", "versions")
-    write_json(
-        path,
-        {
-            "version": VERSION,
-            "model": name,
-            "processor": processor_name(),
-            "threads": torch.get_num_threads(),
-            "cpu_seconds": round(seconds),
-            "kept": kept,
-            **{fact: record[fact] for fact in facts},
-            "relative_time": slowdown,
-            "sets": sets,
-        },
-    )
-    print("wrote", path)
+    result = {
+        "version": VERSION,
+        "model": name,
+        "processor": processor_name(),
+        "threads": torch.get_num_threads(),
+        "cpu_seconds": round(seconds),
+        "kept": kept,
+        **{fact: record[fact] for fact in facts},
+        "relative_time": slowdown,
+        "scores": scores,
+    }
+    arguments.results.mkdir(exist_ok=True)
+    file = arguments.results / f"{name}-{arguments.dtype}{f'-{kept}-kept' if kept else ''}.json"
+    write_json(file, result)
+    print("wrote", file)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def convnext(width: int, depth: int) -> nn.Module:
 
 
 def convnext_tiny(width: int, depth: int) -> nn.Module:
-    """ConvNeXt-T at width 768 and depth 18. Its stem is padded, so that 28 pixels count as 32."""
+    """ConvNeXt-T at width 768 and depth 18. Its stem is padded, so 28 pixels count as 32."""
     from transformers import ConvNextConfig, ConvNextForImageClassification
 
     few = max(depth // 6, 1)

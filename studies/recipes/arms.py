@@ -40,6 +40,12 @@ def _fixed_alpha(model: nn.Module, example: dict[str, Any]) -> None:
         layer.alpha.requires_grad_(False)
 
 
+def _fixed_scalars(model: nn.Module, example: dict[str, Any]) -> None:
+    """As in bfloat16, where a small rate moves neither alpha nor the embedding scale."""
+    for parameter in dyt.convert(model, example).parameters():
+        parameter.requires_grad_(parameter.numel() > 1)
+
+
 class _Unbounded(dyt.DyT):
     def forward(self, x: Tensor) -> Tensor:
         assert self.weight is not None
@@ -59,6 +65,7 @@ ARMS: dict[str, Arm] = {
     "auto, no example": _no_example,
     "one global alpha": _converted(recipe="llm", alpha=0.5),
     "alpha fixed": _fixed_alpha,
+    "scalars fixed": _fixed_scalars,
     **{name: _converted(squash=name) for name in ("erf", "hardtanh", "sigmoid", "isru")},
     "identity": _identity,
 }

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import architectures
 from corpora import fashion_mnist, spoken_digits, text
-from tasks import Classifying, Denoising, Listening, NextByte
+from speedrun import GPT
+from tasks import Classifying, Continuing, Denoising, Listening, NextByte
 from torch import nn
-from trial import Setting
+from trial import Setting, muon
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ class Study:
     measure: Measure
     other_rates: tuple[float, ...] = ()  # multiples of the rate, for the first three arms
     seeds: tuple[int, ...] = (1, 2, 3)
+    own_rates: tuple[float, ...] = ()  # each arm's multiple of the rate, in place of 1
 
     def runs(self) -> list[tuple[str, float]]:
         others = [(arm, factor) for factor in self.other_rates for arm in self.arms[:3]]
-        return [(arm, 1.0) for arm in self.arms] + others
+        return [*zip(self.arms, self.own_rates or [1.0] * len(self.arms), strict=True), *others]
 
 
 _FASHION = "Fashion-MNIST"
@@ -90,31 +91,63 @@ FAMILIES = {
 }
 
 
-def _contest(title: str, setting: Setting) -> Study:
+def _contest(title: str, setting: Setting, *more_arms: str) -> Study:
     """DyT against the norms, with and without the embedding scale, each at three rates."""
     if setting.read is text:
-        arms = ("auto", "norm", "norm, scaled embeddings")
+        arms = ("auto", "norm", "norm, scaled embeddings", *more_arms)
         return Study(title, "GCIDE", setting, arms, _NATS, (1 / 3, 3.0), seeds=(1,))
     return Study(title, _FASHION, setting, ("auto", "norm"), _ACCURACY, (1 / 3, 3.0), seeds=(1,))
 
 
 def _wide(build: Callable[[int, int], nn.Module], width: int) -> Setting:
     """One block. Under Adam the best rate falls as 1 / width."""
-    steps = {512: 200, 1024: 100, 2048: 50}[width]
-    return Setting(text, NextByte(), build, 4, steps, 0.512 / width, width, 1, **_MIXED, tested=128)
+    steps = {512: 120, 1024: 60, 2048: 30}[width]
+    return Setting(text, NextByte(), build, 4, steps, 0.512 / width, width, 1, tested=48)
 
 
-_MIXED: dict[str, Any] = {"precision": "autocast"}
+_DEEP = Setting(text, NextByte(), architectures.llama, 16, 250, 6e-3, 32, 12, tested=256)
 CONTESTS = {
-    f"{build.__name__}-{width}": _contest(title, _wide(build, width))
-    for title, build in (("LLaMA", architectures.llama), ("GPT-2", architectures.gpt2))
-    for width in (512, 1024, 2048)
+    **{
+        f"{build.__name__}-{width}": _contest(title, _wide(build, width))
+        for title, build in (("LLaMA", architectures.llama), ("GPT-2", architectures.gpt2))
+        for width in (512, 1024, 2048)
+    },
+    "deep": _contest("LLaMA", _DEEP, "scalars fixed"),
+    "t5": _contest("T5", replace(_DEEP, task=Continuing(), build=architectures.t5, steps=120)),
+    "muon": _contest(
+        "nanoGPT under Muon",
+        Setting(text, NextByte(), GPT, 16, 200, 0.02, 64, 4, optimizers=muon, tested=256),
+    ),
+    "vit-768": _contest(
+        "ViT",
+        Setting(
+            fashion_mnist, Classifying("x"), architectures.vit, 16, 120, 6e-4, 768, 1, tested=1000
+        ),
+    ),
+    "convnext-t": _contest(
+        "ConvNeXt-T",
+        replace(
+            FAMILIES["convnext"].setting,
+            build=architectures.convnext_tiny,
+            batch=16,
+            steps=80,
+            rate=5e-4,
+            width=768,
+            depth=18,
+            tested=1000,
+        ),
+    ),
 }
+# 20 bytes for each of its 168,000 parameters. Each arm has its best rate of the study "deep".
+LONG = Study(
+    "LLaMA", "GCIDE", replace(_DEEP, steps=3300, tested=1024), ("auto", "norm"), _NATS, seeds=(1,)
+)
 STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
 STUDIES = (
     FAMILIES
     | CONTESTS
     | {
+        "long": LONG,
         "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
         "ablations": Study(
             "LLaMA",

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import math
 import sys
 import time
 from collections.abc import Sequence
@@ -25,7 +26,6 @@ from torch import Tensor, nn
 from trial import Setting, Trial
 
 import dyt
-from dyt.analysis.norms import find_norms
 from dyt.data.files import DataError
 
 FILE = "scaling.jsonl"
@@ -60,8 +60,7 @@ def _rms(values: Tensor) -> float:
 def measure(trial: Trial) -> records.Record:
     """A value for each layer, in the order in which they run."""
     started = time.process_time()
-    dyts = [module for module in trial.model.modules() if isinstance(module, dyt.DyT)]
-    layers = [*dyts] or [norm.module for norm in find_norms(trial.model, trial.example())]
+    layers: list[nn.Module] = [m for m in trial.model.modules() if isinstance(m, dyt.DyT)]
     before = _signals(trial, layers)
     losses = list(trial.steps())
     after = _signals(trial, layers)
@@ -80,23 +79,18 @@ def run_study(corpora: dict[object, Corpus], path: Path, sizes: Sequence[tuple[i
     stored, earlier = records.read(path) if path.exists() else (header, [])
     if stored | header != stored:
         raise DataError(f"{path} holds runs on other data; pass another folder as --results")
-    runs = {(run["model"], run["arm"], run["width"], run["depth"]): run for run in earlier}
-    for (width, depth), model, arm in itertools.product(sizes, MODELS, ("auto", "norm")):
-        key = (model, arm, width, depth)
-        if arm == "norm" and key in runs:
-            continue
-        read, task, build, batch = MODELS[model]
+    runs = {(run["model"], run["width"], run["depth"]): run for run in earlier}
+    for (width, depth), model in itertools.product(sizes, MODELS):
+        key, (read, task, build, batch) = (model, width, depth), MODELS[model]
         # Under Adam the best rate falls as 1 / width.
-        setting = Setting(
-            read, task, build, batch, STEPS, 0.512 / width, width, depth, precision="autocast"
-        )
-        trial = Trial(setting, corpora[read], ARMS[arm], seed=1)
+        setting = Setting(read, task, build, batch, STEPS, 0.512 / width, width, depth)
+        trial = Trial(setting, corpora[read], ARMS["auto"], seed=1)
         if key not in runs or not records.same_start(runs[key]["start"], trial.start()):
-            run = {"model": model, "arm": arm, "width": width, "depth": depth}
-            runs[key] = run | {"start": trial.start()} | measure(trial)
+            run = {"model": model, "width": width, "depth": depth, "start": trial.start()}
+            runs[key] = run | measure(trial)
             records.write(path, header, [runs[each] for each in sorted(runs)])
         del trial  # The widest takes gigabytes.
-        print(f"{model}, {arm}, {width} x {depth}: loss {runs[key]['losses'][-1]}", flush=True)
+        print(f"{model}, {width} x {depth}: loss {runs[key]['losses'][-1]}", flush=True)
 
 
 def main() -> None:
@@ -104,13 +98,13 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, metavar="FILE")
     parser.add_argument("--pictures", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--results", type=Path, default=records.FOLDER, metavar="FOLDER")
-    parser.add_argument("--widest", type=int, default=4096, help="leaves out wider models")
+    parser.add_argument("--largest", type=float, default=math.inf, help="of width x depth")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     try:
         arguments.results.mkdir(parents=True, exist_ok=True)
         corpora = {text: text(arguments.text), fashion_mnist: fashion_mnist(arguments.pictures)}
-        sizes = [size for size in DEPTHS + WIDTHS if size[0] <= arguments.widest]
+        sizes = [size for size in DEPTHS + WIDTHS if math.prod(size) <= arguments.largest]
         run_study(corpora, arguments.results / FILE, sizes)
     except (DataError, OSError) as error:
         sys.exit(f"error: {error}")

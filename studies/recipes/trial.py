@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from arms import Arm
@@ -60,7 +60,6 @@ class Setting:
     width: int = 64
     depth: int = 4  # blocks
     device: str = "cpu"
-    precision: Literal["float32", "autocast", "bfloat16"] = "float32"
     optimizers: Callable[[nn.Module, float], list[Optimizer]] = adamw
     tested: int | None = None  # examples, in place of the task's own number
 
@@ -71,8 +70,6 @@ class Trial:
         torch.manual_seed(seed)
         with torch.device(setting.device):
             self.model = setting.build(setting.width, setting.depth)
-        if setting.precision == "bfloat16":
-            self.model.bfloat16()
         with warnings.catch_warnings():  # Some arms are meant to be bad ideas.
             warnings.simplefilter("ignore")
             arm(self.model, self.example())
@@ -128,10 +125,7 @@ class Trial:
                 optimizer.zero_grad()
 
     def forward(self, inputs: dict[str, Any]) -> Tensor:
-        is_mixed = self._setting.precision == "autocast"
-        with torch.autocast(self._setting.device, torch.bfloat16, enabled=is_mixed):
-            output = self.model(**inputs)
-        return tensors_in(output)[0].float()
+        return tensors_in(self.model(**inputs))[0]
 
     @contextlib.contextmanager
     def _monitored(self, every: int) -> Iterator[Callable[[], dict[str, float]]]:

@@ -38,6 +38,8 @@ static void layouts_are_frozen(void) {
   ENDS_WITH(dyt_cuda_stream, handle, 8, 16);
   ENDS_WITH(dyt_quantization, zero_point, 4, 8);
   ENDS_WITH(dyt_int8_table, values, 0, 256);
+  ENDS_WITH(dyt_carrier_settings, copy, 48, 56);
+  ENDS_WITH(dyt_carrier_layer, shift, 16, 24);
   ENDS_WITH(dyt_activity, squared_deviations, 32, 40);
   ENDS_WITH(dyt_curve_summary, sigma_max, 72, 80);
   ENDS_WITH(dyt_curve_shape, bend, 40, 48);
@@ -100,6 +102,23 @@ static void the_int8_layer_runs(void) {
   EXPECT(bytes[0] == -97 && bytes[1] == 3 && bytes[2] == 28);
 }
 
+/* A token of the usual sigma needs no offset, and a larger one a positive offset. */
+static void the_carrier_has_its_rules(void) {
+  dyt_carrier_settings settings;
+  dyt_carrier_layer layer;
+  const double eigenvalues[2] = {16, 1}, sigmas[2] = {1, 2};
+  const float signal[2] = {2, -2}, probe[2] = {0.25F, -0.25F};
+  double scales[2], offsets[2], exact;
+  SUCCEEDS(dyt_carrier_choose(DYT_FLOAT32, 0, &settings));
+  SUCCEEDS(dyt_carrier_scales(2, eigenvalues, scales));
+  SUCCEEDS(dyt_carrier_make_layer(&settings, 1, 1, &layer));
+  SUCCEEDS(dyt_carrier_stretch(&settings, 1, &layer));
+  SUCCEEDS(dyt_carrier_offsets(&layer, 2, sigmas, offsets));
+  SUCCEEDS(dyt_carrier_token_offsets(&layer, 1, 2, signal, probe, &sigmas[1], &exact, NULL));
+  EXPECT(scales[0] == 0.5 && offsets[0] * offsets[0] < 0.1 && offsets[1] > 10);
+  EXPECT(exact > 0.99 * offsets[1] && exact < 1.01 * offsets[1]);
+}
+
 static void recipes_give_the_published_values(void) {
   const dyt_stream stream = {.struct_size = sizeof stream, .width = 4096, .reads_tokens = 1};
   const dyt_site site = {.struct_size = sizeof site, .role = DYT_ROLE_ATTENTION};
@@ -144,6 +163,7 @@ int main(void) {
   constants_are_frozen();
   the_layer_runs();
   the_int8_layer_runs();
+  the_carrier_has_its_rules();
   recipes_give_the_published_values();
   statistics_are_counted();
   a_curve_is_fitted();

@@ -15,6 +15,10 @@ _SIZE = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
 _SIZE |= {"num_hidden_layers": 2}
 _DECODER = _TEXT | _SIZE | {"max_position_embeddings": POSITIONS}
 _PICTURE = _SIZE | {"image_size": 16, "patch_size": 4}
+_SPEECH = _TEXT | {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 8}
+_SPEECH |= {"decoder_start_token_id": 1, "begin_suppress_tokens": None}
+for _part in ("encoder", "decoder"):
+    _SPEECH |= {f"{_part}_layers": 1, f"{_part}_attention_heads": 2, f"{_part}_ffn_dim": 64}
 BUILDERS = {
     "gpt2": lambda: t.GPT2LMHeadModel(
         t.GPT2Config(n_embd=64, n_layer=2, n_head=2, n_positions=POSITIONS, **_TEXT)
@@ -27,6 +31,7 @@ BUILDERS = {
     "t5": lambda: t.T5ForConditionalGeneration(
         t.T5Config(d_model=64, d_ff=128, d_kv=32, num_layers=1, num_heads=2, **_TEXT)
     ),
+    "whisper": lambda: t.WhisperForConditionalGeneration(t.WhisperConfig(**_SPEECH)),
     "vit": lambda: t.ViTForImageClassification(t.ViTConfig(**_PICTURE, num_labels=8)),
     "dinov2": lambda: t.Dinov2Model(t.Dinov2Config(**_PICTURE, layerscale_value=0.5)),
     "torch": lambda: nn.TransformerEncoder(
@@ -71,6 +76,7 @@ def batches(family, count=4, seed=0, length=24):
 
     makers = {
         "t5": lambda: {"input_ids": ids(), "decoder_input_ids": ids()[:, 1:]},
+        "whisper": lambda: {"input_features": values(16, 8, 16), "decoder_input_ids": ids()},
         "vit": lambda: {"pixel_values": values(16, 3, 16, 16)},
         "dinov2": lambda: {"pixel_values": values(16, 3, 16, 16)},
         "torch": lambda: {"src": values(16, length, 64)},

@@ -110,7 +110,7 @@ def command(*arguments):
 
 def converted(source, out, *options):
     """The result and the record of a conversion, whose exit status must follow its verdict."""
-    minutes = [] if "--minutes" in options else ["--minutes", 0]
+    minutes = [] if {"--minutes", "--steps"} & set(options) else ["--minutes", 0]
     result = command("convert", source, "-o", out, *minutes, *options)
     assert result.exit_code in (0, 3), result.output
     record = json.loads((out / "conversion.json").read_text())

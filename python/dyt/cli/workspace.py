@@ -17,7 +17,7 @@ from dyt.common.files import flush, replacing
 
 VERSION = 2
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
-FITTED = "fitted"  # a folder: the calibrated model, if it took long to make
+FITTED = "fitted"  # a folder: the calibrated model
 _SETTINGS, _LOCK = "settings.json", "dyt.lock"
 
 
@@ -114,6 +114,9 @@ class Workspace:
         """Keeps the unfinished work of a run with the same settings. Others' go only if asked."""
         settings = {"version": VERSION, **settings}
         saved = self._saved_settings()
+        # A damaged picture may have been taken out of the data since.
+        if saved and settings.get("data") and set(settings["data"]) <= set(saved.get("data") or ()):
+            settings["data"] = saved["data"]
         if saved is not None and saved != settings:
             newer = saved.get("version") != VERSION
             changed = next(

@@ -45,11 +45,13 @@ def load(
     dtype = options.pop("dtype", None) or old_name or "auto"
 
     base = model_class or _saved_class(checkpoint, settings, trust_remote_code)
+    # A tower's part of the config names no class.
+    saved_classes = settings.get("architectures")
     saved = _config(checkpoint, base, copy.deepcopy(settings), trust_remote_code, {})[0]
     config, options = _config(checkpoint, base, settings, trust_remote_code, options)
     if not issubclass(base, nn.Module):
         base, config = _chosen_by(base, config, trust_remote_code)
-    is_saved_class = [base.__name__] == (saved.architectures or [base.__name__])
+    is_saved_class = [base.__name__] == (saved_classes or [base.__name__])
     is_as_saved = is_saved_class and _essentials(config) == _essentials(saved)
     if record and record.get("carried") and not is_saved_class:
         raise ValueError(f"{base.__name__} cannot load {checkpoint.path}: {ONLY_ITS_CLASS}")

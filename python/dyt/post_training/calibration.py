@@ -123,10 +123,8 @@ def calibrate(
     fit_curves = functools.partial(_fit_curves, model, squash=squash)
 
     if method == "carrier":
-        streams, data = (
-            plan(model, first, [*norms.values()], kept),
-            data or trial.Split(sample, sample),
-        )
+        streams = plan(model, first, [*norms.values()], kept)
+        data = data or trial.Split(sample, sample)
         judge = trial.Judge(model, data.held_out, dtype)
         theirs = judge.error(_plain_swap(norms, squash))
         with _undone_on_error(model):

@@ -57,7 +57,8 @@ def test_a_model_that_is_compiled_whole_is_read_also_after_its_first_step():
         for size in (1, 0.5, 0.25):
             compiled(size * x).sum().backward()
     spreads = {entry["step"]: 1 / entry["dyt/0/inverse_std"] for entry in monitor.history}
-    assert spreads == pytest.approx({0: x.std(correction=0), 2: x.std(correction=0) / 4})
+    spread = x.std(correction=0).item()
+    assert spreads == pytest.approx({0: spread, 2: spread / 4})
 
 
 def test_the_most_saturated_call_of_a_shared_layer_counts():
@@ -92,7 +93,7 @@ def test_a_run_with_norms_is_drawn_beside_one_with_dyt():
         drawn, wanted = points[points[:, 0].argsort(), 1], model(x).flatten()[x.flatten().argsort()]
         torch.testing.assert_close(drawn.float(), wanted)
     lines = {line.get_label(): line.get_ydata() for line in dyt.plot_alphas(*runs).axes[0].lines}
-    inverse = pytest.approx([1 / x.std(correction=0), 0.5 / x.std(correction=0)])
+    inverse = pytest.approx([share / x.std(correction=0).item() for share in (1, 0.5)])
     assert {name: list(y) for name, y in lines.items()} == {
         "alpha": [0.25, 0.25],
         "1 / std": inverse,

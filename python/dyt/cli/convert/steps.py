@@ -44,8 +44,8 @@ _VALIDATION_BATCHES, _VALIDATION_SEED = 4, 2**32
 _WRITING_SHARE, _ROWS_A_STEP, _MAX_ROWS = 0.15, 1.5, 16_384
 # The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
 _COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3
-# Two checkpoints of four copies each, while one replaces the other.
-_COPIES_ON_DISK = 8
+# The fitted model, and two checkpoints of four copies each while one replaces the other.
+_COPIES_ON_DISK = 9
 
 
 class Conversion:
@@ -77,7 +77,7 @@ class Conversion:
         self.worst_examples: list[tuple[float | None, str]] = []  # The user's: never saved.
         self.continuations: list[language.Continuation] = []
         self.timing: dict[str, Any] = {}
-        self._claim()
+        self._claim(digests)
 
     def _can_carry(self) -> bool:
         method = self._request.method
@@ -86,7 +86,7 @@ class Conversion:
             raise CommandError(obstacle)
         return obstacle is None
 
-    def _claim(self) -> None:
+    def _claim(self, digests: list[str]) -> None:
         request = self._request
         copies = (_COPIES_ON_DISK if request.distils else 1) + 2 * self._may_carry
         self._workspace.require_space(copies * saving.checkpoint_bytes(self.original))
@@ -95,7 +95,7 @@ class Conversion:
                 "dyt": dyt.__version__,
                 "weights": self.subject.fingerprint,
                 "start": self._earlier and self._earlier.fingerprint(self.subject),
-                "data": self._data_fingerprint,
+                "data": digests,
                 "dtype": self._dtype,
                 "keep": list(request.keep),
                 **{key: getattr(request, key) for key in ("method", "minutes", "steps", "seed")},
@@ -194,7 +194,7 @@ class Conversion:
                 keep=self._request.keep,
                 progress=lambda n, of: update(n / of),
             )
-        if layouts_in(model):
+        if layouts_in(model) or self._request.distils:
             carrying.save_fitted(self._workspace, model)
         return model
 

@@ -81,9 +81,10 @@ def _carry(
     with _without_dropped_directions(bases):
         trials = trials_for(model, model, _example(model, batches[0]))
 
-    untie(model)
     for stream, basis in bases.items():
         change_basis(stream, basis)
+    if any(stream.entrance is None for stream in streams):
+        untie(model)
     layers = {n.name: _blank_layer(n, settings[s].shift) for s in streams for n in s.replaced}
     replace_norms(model, layers)
     # The plain form for float32 is the one for float16.

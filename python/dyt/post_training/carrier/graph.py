@@ -91,6 +91,13 @@ def name_of(operator: Any) -> str:
     return str(operator.name()).removeprefix("aten::").partition(".")[0].removesuffix("_")
 
 
+def lookup_in(name: str, args: tuple[Any, ...]) -> tuple[Tensor, Tensor] | None:
+    """The indices and the table, of an embedding or of `table[indices]`."""
+    if name == "index" and args[0].dim() == 2 and len(args[1]) == 1:
+        return None if args[1][0].dtype == torch.bool else (args[1][0], args[0])
+    return (args[1], args[0]) if name == "embedding" else None
+
+
 def trace(model: nn.Module, batch: Batch, norms: Collection[nn.Module]) -> Graph:
     recorder = _Recorder(model, norms)
     with leaving_no_mark(model), contextlib.ExitStack() as stack:
@@ -154,6 +161,8 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _step(self, func: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Value:
+        if (lookup := lookup_in(name, args)) and self._whole(lookup[1]):
+            name = "embedding"
         if name in _PASSING and args[0].is_floating_point():
             node, is_swapped = self._value(args[0])
             return Value(node, is_swapped != _swaps_tokens(name, args))

@@ -16,7 +16,7 @@ from dyt.analysis.products import operands_of
 from dyt.common.modes import unfused
 from dyt.common.tensors import storage_of
 from dyt.common.torch_internals import TorchDispatchMode
-from dyt.post_training.carrier.graph import name_of
+from dyt.post_training.carrier.graph import lookup_in, name_of
 from dyt.post_training.carrier.streams import Stream, Writer, refuse
 from dyt.post_training.lockstep import Pass
 from dyt.post_training.products import fast_products
@@ -112,7 +112,7 @@ class _KeepingInputs(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        operands = args[1::-1] if name == "embedding" else operands_of(func, name, args, kwargs)
+        operands = lookup_in(name, args) or operands_of(func, name, args, kwargs)
         if operands and (writer := self._writers.get(storage_of(operands[1]))):
             self._inputs[writer] = operands[0]
         return func(*args, **kwargs)

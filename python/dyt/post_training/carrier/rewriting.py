@@ -43,7 +43,7 @@ def untie(model: nn.Module) -> None:
     seen = set()
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter in seen and isinstance(module, nn.Embedding):
+            if parameter in seen:
                 own(Slot(module, name))  # T5 has its table in three places.
             seen.add(parameter)
 

@@ -136,9 +136,7 @@ class _Finder:
         for stage in stream.stages:
             stage.is_kept = any(norm in kept for norm in stage.norms)
             if stage.is_kept and (stage is stream.stages[0] or len(stage.norms) > 1):
-                refuse(
-                    f"{stage.norms[0].name} is first on its stream, or not alone, so cannot stay"
-                )
+                refuse(f"{stage.norms[0].name} cannot stay: it is first, or shares its input")
             for writer in stage.writers:
                 if writer.gate and self._norms[writer.gate.norm] in kept:
                     writer.gate = None
