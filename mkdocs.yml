@@ -17,24 +17,31 @@ nav:
       - guides/train-from-scratch.md
       - guides/monitor-training.md
       - guides/convert-a-trained-model.md
+      - guides/carry-the-scale.md
       - guides/your-data.md
+      - guides/evaluate-and-improve.md
       - guides/probe-the-norms.md
       - guides/save-and-load.md
+      - guides/fine-tune.md
       - guides/fold.md
       - guides/export-to-onnx.md
       - guides/run-on-a-gpu.md
       - guides/use-from-cpp.md
+      - guides/use-in-your-engine.md
   - Reference:
       - reference/python.md
       - reference/command-line.md
       - reference/layer.md
       - reference/recipes.md
+      - reference/stored-formats.md
       - reference/architecture.md
   - Measurements:
+      - measurements/conversion.md
       - measurements/training.md
       - measurements/speed.md
       - measurements/gpu.md
       - measurements/onnx.md
+      - measurements/engines.md
       - measurements/folding.md
 
 validation:

@@ -27,15 +27,20 @@ std::span<T> values(nb::handle tensor, const char* name) {
 }  // namespace
 
 void bind_carrier(nb::module_ module) {
+  module.attr("PLAIN") = int{DYT_CARRIER_PLAIN};
+  module.attr("MEASURING") = int{DYT_CARRIER_MEASURING};
+  module.attr("WIDE") = int{DYT_CARRIER_WIDE};
+
   nb::class_<Settings>(module, "Settings")
       .def("__init__",
-           [](Settings* self, nb::handle like, bool measuring) {
-             new (self) Settings(carrier::choose(view(like, "like").dtype, measuring));
+           [](Settings* self, nb::handle like, dyt_carrier_form form) {
+             new (self) Settings(carrier::choose(view(like, "like").dtype, form));
            })
       .def_rw("flatness", &Settings::flatness)
       .def_rw("slack", &Settings::slack)
       .def_rw("shift", &Settings::shift)
       .def_rw("ridge", &Settings::ridge)
+      .def_rw("first_weight", &Settings::first_weight)
       .def_rw("noise", &Settings::noise)
       .def_rw("compensator", &Settings::compensator)
       .def_rw("copy", &Settings::copy);

@@ -41,8 +41,9 @@ void bind_recipe(nb::module_ module) {
   module.attr("recipes") = all_names(dyt_recipe_name);
   module.attr("roles") = all_names(dyt_role_name);
   nb::class_<Stream>(module, "Stream")
-      .def(nb::init<std::int64_t, std::int64_t, bool, double, bool>(), "width"_a, "depth"_a = 0,
-           "reads_tokens"_a = false, "embedding_rms"_a = 0.0, "follows_norms"_a = false);
+      .def(nb::init<std::int64_t, std::int64_t, bool, double, bool, bool>(), "width"_a,
+           "depth"_a = 0, "reads_tokens"_a = false, "embedding_rms"_a = 0.0,
+           "follows_norms"_a = false, "zeroed_branches"_a = false);
   module.def(
       "start",
       [](const std::string& recipe, const Stream& stream, const std::string& role, bool is_fixed,

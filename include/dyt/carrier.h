@@ -21,6 +21,7 @@ typedef struct dyt_carrier_settings {
   double slack; /* the factor by which a fitted alpha may stray from that, either way */
   double shift;
   double ridge; /* of the regression for the offset, as a share of its median diagonal entry */
+  double first_weight; /* of the error at each sequence's first token, such as a class token */
   double noise; /* added to the offset while fitting, as the spread of the slope's logarithm */
   /* The measuring form's spare channels hold offset + compensator * (a weighted sum of the
    * signal), and copy * offset. Both are 0 in the plain form. */
@@ -28,9 +29,17 @@ typedef struct dyt_carrier_settings {
   double copy;
 } dyt_carrier_settings;
 
-/* For a model that has to run in `dtype`. In the measuring form, gated blocks measure the error of
- * the slope and correct it; that needs float32 or float64. */
-DYT_API dyt_status dyt_carrier_choose(dyt_dtype dtype, int measuring,
+typedef int32_t dyt_carrier_form;
+enum {
+  DYT_CARRIER_PLAIN = 0,
+  /* Gated blocks measure the error of the slope, and correct it. That needs float32 or float64. */
+  DYT_CARRIER_MEASURING = 1,
+  /* The plain form for patches or frames, among which some have a far smaller sigma than most. */
+  DYT_CARRIER_WIDE = 2
+};
+
+/* For a model that has to run in `dtype`. */
+DYT_API dyt_status dyt_carrier_choose(dyt_dtype dtype, dyt_carrier_form form,
                                       dyt_carrier_settings* settings);
 
 /* For the plain form: the factor for each principal direction of the stream, from its eigenvalue.

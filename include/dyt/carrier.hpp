@@ -15,9 +15,9 @@ namespace dyt::carrier {
 using Settings = dyt_carrier_settings;
 using Layer = dyt_carrier_layer;
 
-[[nodiscard]] inline Settings choose(dyt_dtype dtype, bool measuring = false) {
+[[nodiscard]] inline Settings choose(dyt_dtype dtype, dyt_carrier_form form = DYT_CARRIER_PLAIN) {
   Settings settings{};
-  check(dyt_carrier_choose(dtype, measuring ? 1 : 0, &settings));
+  check(dyt_carrier_choose(dtype, form, &settings));
   return settings;
 }
 

@@ -44,12 +44,13 @@ enum {
 /* One stack of residual blocks. A model that reads both text and images has two. */
 typedef struct dyt_stream {
   size_t struct_size;
-  int64_t width;         /* required */
-  int64_t depth;         /* the number of residual branches */
-  int64_t reads_tokens;  /* 1 if it starts from a table of token embeddings */
-  double embedding_rms;  /* of that table, before any scale */
-  int64_t follows_norms; /* 1 to have each layer hand on no more than its norm did. For a stack
-                            whose branches start so large that the usual start is chaotic. */
+  int64_t width;           /* required */
+  int64_t depth;           /* the number of residual branches */
+  int64_t reads_tokens;    /* 1 if it starts from a table of token embeddings */
+  double embedding_rms;    /* of that table, before any scale */
+  int64_t follows_norms;   /* 1 to have each layer hand on no more than its norm did. For a stack
+                              whose branches start so large that the usual start is chaotic. */
+  int64_t zeroed_branches; /* 1 if most branches end in a layer that starts at zero */
 } dyt_stream;
 
 /* One layer of a stream. */

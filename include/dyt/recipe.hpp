@@ -39,6 +39,7 @@ struct Stream {
   bool reads_tokens = false;
   double embedding_rms = 0;
   bool follows_norms = false;
+  bool zeroed_branches = false;
 };
 
 // One layer of a stream.
@@ -62,8 +63,13 @@ struct Choice {
 namespace detail {
 
 inline dyt_stream view(const Stream& stream) {
-  return {sizeof(dyt_stream),          stream.width,         stream.depth,
-          stream.reads_tokens ? 1 : 0, stream.embedding_rms, stream.follows_norms ? 1 : 0};
+  return {sizeof(dyt_stream),
+          stream.width,
+          stream.depth,
+          stream.reads_tokens ? 1 : 0,
+          stream.embedding_rms,
+          stream.follows_norms ? 1 : 0,
+          stream.zeroed_branches ? 1 : 0};
 }
 
 }  // namespace detail

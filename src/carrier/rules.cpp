@@ -33,17 +33,38 @@ double rounded(double value) {
 
 }  // namespace
 
-dyt_status dyt_carrier_choose(dyt_dtype dtype, int measuring, dyt_carrier_settings* settings) {
+dyt_status dyt_carrier_choose(dyt_dtype dtype, dyt_carrier_form form,
+                              dyt_carrier_settings* settings) {
   return guarded([&] {
     check_present("settings", settings);
-    const double flatness = plain_flatness(dtype);
-    if (measuring == 0) {
-      *settings = {flatness, dtype == DYT_BFLOAT16 ? 1.3 : 2, 1, 0.2, 0.07, 0, 0};
-    } else if (dtype == DYT_FLOAT32 || dtype == DYT_FLOAT64) {
-      *settings = {64, 2, 2, 0.05, 0.02, 5e-4, 2e-3};
-    } else {
-      reject("the measuring form needs float32 or float64: it reads the tanh's curvature");
+    dyt_carrier_settings chosen{.flatness = plain_flatness(dtype),
+                                .slack = dtype == DYT_BFLOAT16 ? 1.3 : 2,
+                                .shift = 1,
+                                .ridge = 0.2,
+                                .first_weight = 1,
+                                .noise = 0.07,
+                                .compensator = 0,
+                                .copy = 0};
+    if (form == DYT_CARRIER_WIDE) {
+      // The steepest slope is cosh(shift)^2 times the usual one.
+      chosen.shift = 2;
+      chosen.first_weight = 4;
+      chosen.ridge = 0.1;
+      chosen.noise = 0.03;
+    } else if (form == DYT_CARRIER_MEASURING) {
+      if (dtype != DYT_FLOAT32 && dtype != DYT_FLOAT64) {
+        reject("the measuring form needs float32 or float64: it reads the tanh's curvature");
+      }
+      chosen.flatness = 64;
+      chosen.shift = 2;
+      chosen.ridge = 0.05;
+      chosen.noise = 0;
+      chosen.compensator = 5e-4;
+      chosen.copy = 2e-3;
+    } else if (form != DYT_CARRIER_PLAIN) {
+      reject("form %d is unknown", static_cast<int>(form));
     }
+    *settings = chosen;
   });
 }
 

@@ -39,8 +39,12 @@ Stream checked(const dyt_stream* given) {
   const dyt_stream stream = sized("stream", given, offsetof(dyt_stream, follows_norms));
   if (stream.width <= 0) reject("width must be positive, got %" PRId64, stream.width);
   if (stream.depth < 0) reject("depth must be >= 0, got %" PRId64, stream.depth);
-  return {stream.width, stream.depth, stream.reads_tokens != 0,
-          checked_rms("embedding_rms", stream.embedding_rms), stream.follows_norms != 0};
+  return {stream.width,
+          stream.depth,
+          stream.reads_tokens != 0,
+          checked_rms("embedding_rms", stream.embedding_rms),
+          stream.follows_norms != 0,
+          stream.zeroed_branches != 0};
 }
 
 Site checked(const dyt_site* given) {

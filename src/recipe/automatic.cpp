@@ -29,6 +29,9 @@ constexpr double shallow = 8;  // branches
 // A language model's stream grows up to tenfold in its first steps, as it learns how common each
 // token is. Once the final tanh saturates, no gradient gets back to undo that.
 constexpr double roomy_level = 0.1;
+// Branches that start at zero spare the stream that jump. They go with high rates, as under Muon,
+// where it grows steadily instead, and the curve must bound what it hands on as a norm would.
+constexpr double bounding_level = 0.3;
 
 constexpr double query_key_level = 0.5;
 constexpr double query_key_weight = 2.4;  // 1 / rms of tanh(0.5 z), for a normal z
@@ -111,7 +114,8 @@ Start automatic_start(const Stream& stream, const Site& site) {
     // A stream of tokens grows to the same size however small it starts.
     const double expected = std::max(rms, carries_stream(site.role) ? 1 : growth(stream));
     const double output = site.role == Role::final ? 1.2 : 1;
-    return {roomy_level / expected, output * (expected / rms / roomy_level)};
+    const double level = stream.zeroed_branches ? bounding_level : roomy_level;
+    return {level / expected, output * (expected / rms / level)};
   }
   const Aim aim = signal_aim(stream, site.role);
   return {aim.level / rms, aim.output / aim.level};

@@ -1,119 +1,98 @@
-"""Rewrites the tables of the manual from the files in results/."""
+"""Rewrites the tables of docs/measurements/conversion.md from the files in results/."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dyt.report.tables import STAGES, number
+from dyt.common.files import write_text
+from dyt.common.tables import Table, with_blocks
+from dyt.report.tables import number
 
-VERSION = 1
-START, END = "<!-- results -->", "<!-- end of results -->"
+VERSION = 2
 _HERE = Path(__file__).resolve().parent
-# The mean that each run should reach, and on which measure.
-_TARGETS = {
-    ("sentence-transformers/all-MiniLM-L6-v2", 3): 0.95,
-    ("sentence-transformers/all-MiniLM-L6-v2", 30): 0.99,
-    ("distilbert/distilgpt2", 30): 0.10,
-    ("HuggingFaceTB/SmolLM2-135M-Instruct", 30): 0.25,
+_MEASURES = {
+    "accuracy": "top-1 accuracy",
+    "original_accuracy": "the original's",
+    "agreement": "same top choice",
+    "cosine": "mean cosine",
+    "transcripts": "same transcript",
 }
-_TITLES = {
-    "cosine": "Cosine to the original's embedding",
-    "loss_gap": "Loss above the original's, in nats a token",
-    "divergence": "Divergence from the original, in nats a token",
-}
+Run = dict[str, Any]
 
 
-def read(path: Path) -> dict[str, Any]:
-    result: dict[str, Any] = json.loads(path.read_text("utf-8"))
+def read(path: Path) -> Run:
+    result: Run = json.loads(path.read_text("utf-8"))
     if result.get("version") != VERSION:
         sys.exit(f"{path} has version {result.get('version')}, and this script reads {VERSION}")
     return result
 
 
-def label(run: dict[str, Any], point: dict[str, Any]) -> str:
-    if point["stage"] == "under_way":
-        return f"{point['done']:.0%} through the {run['minutes']:g}-minute run"
-    if point["stage"] == "distilled":
-        return f"**{run['minutes']:g} minutes** ({point['steps']:,} steps)"
-    return STAGES[point["stage"]]
+def label(run: Run, dtype: str) -> str:
+    kept = f", {run['kept']} norms kept" if run["kept"] else ""
+    return f"{run['model']}{'' if dtype == 'float32' else f', {dtype}'}{kept}"
 
 
-def table(runs: list[dict[str, Any]], measure: str) -> list[str]:
-    """The longest run gives the baselines and the points on the way; the others, their ends."""
-    longest = runs[-1]
-    rows = [(longest, point) for point in longest["points"][:2]]
-    rows += [(run, run["points"][-1]) for run in runs[:-1] if run["minutes"]]
-    rows += [(longest, point) for point in longest["points"][2:]]
-    sets = list(longest["examples"])
-    lines = [f"{_TITLES[measure]}: the mean, and in brackets the worst example.", ""]
-    lines += ["| | " + " | ".join(sets) + " |", "| --- " * (len(sets) + 1) + "|"]
-    for run, point in rows:
-        figures = (point["sets"].get(name, {}).get(measure) for name in sets)
-        cells = (f"{number(f['mean'])} ({number(f['worst'])})" if f else "" for f in figures)
-        lines.append(f"| {label(run, point)} | " + " | ".join(cells) + " |")
-    if measure == "loss_gap":
-        losses = (longest["points"][0]["sets"][name]["original_loss"]["mean"] for name in sets)
-        lines.append("| the original's own loss | " + " | ".join(map(number, losses)) + " |")
-    return [*lines, ""]
+def language(runs: list[Run]) -> Iterator[list[str]]:
+    """A set is named by its text and the length of its windows."""
+    for run in (run for run in runs if run["stress"]):
+        for dtype, sets in run["scores"].items():
+            by_length: dict[str, list[dict[str, float]]] = {}
+            for name, scores in sets.items():
+                by_length.setdefault(name.rpartition(" ")[2], []).append(scores["divergence"])
+            cells = [
+                f"{number(sum(f['mean'] for f in each) / len(each))} "
+                f"({number(max(f['worst'] for f in each))})"
+                for each in by_length.values()
+            ]
+            worst = max(run["stress"], key=run["stress"].get)
+            unusual = f"{run['stress'][worst]:.2f}, {worst}" if dtype == run["dtype"] else ""
+            yield [label(run, dtype), *cells, unusual]
 
 
-def target(run: dict[str, Any]) -> list[str]:
-    goal = _TARGETS.get((run["model"], run["minutes"]))
-    if goal is None:
-        return []
-    met: list[str] = []
-    missed: list[str] = []
-    for name, scores in run["points"][-1]["sets"].items():
-        mean = scores["cosine" if "cosine" in scores else "loss_gap"]["mean"]
-        reached = mean is not None and (mean >= goal if "cosine" in scores else mean <= goal)
-        (met if reached else missed).append(name)
-    outcome = "met on every set" if not missed else "missed on every set"
-    if met and missed:
-        outcome = f"met on {'; '.join(met)}, and missed on {'; '.join(missed)}"
-    return [f"The target of {goal:.2f} in {run['minutes']:g} minutes is {outcome}.", ""]
+def others(runs: list[Run]) -> Iterator[list[str]]:
+    for run in (run for run in runs if not run["stress"]):
+        for name, scores in run["scores"][run["dtype"]].items():
+            found = [key for key in _MEASURES if key in scores]
+            figures = "; ".join(f"{_MEASURES[key]} {number(scores[key]['mean'])}" for key in found)
+            yield [label(run, run["dtype"]), f"{name}, {scores['examples']}", figures]
 
 
-def section(runs: list[dict[str, Any]]) -> list[str]:
-    longest = runs[-1]
-    lines = [f"### {longest['model']}", ""]
-    for measure in _TITLES:
-        if measure in longest["points"][0]["sets"]["held-out"]:
-            lines += table(runs, measure)
+def costs(runs: list[Run]) -> Iterator[list[str]]:
     for run in runs:
-        lines += target(run)
-    examples = "; ".join(f"{name}: {count}" for name, count in longest["examples"].items())
-    machine = "{processor}, {threads} threads, {device}, {products} products, torch {torch}"
-    return [
-        *lines,
-        f"Examples in {examples}. Measured on {machine.format(**longest['setting'])}.",
-        "",
-    ]
+        distilled = f", {run['minutes']:g} minutes of distilling" if run["minutes"] else ""
+        yield [
+            label(run, run["dtype"]),
+            run["method"] + distilled,
+            f"{run['cpu_seconds'] / 60:.1f}",
+            f"{run['added_bytes'] / 1e6:.0f}",
+            "{median:.2f} ({low:.2f}-{high:.2f})".format(**run["relative_time"]),
+        ]
+
+
+def rewritten(page: str, runs: list[Run]) -> str:
+    heads = {
+        language: ["model", "32 tokens", "128 tokens", "longest", "worst unusual input"],
+        others: ["model", "examples", "result"],
+        costs: ["model", "method", "CPU minutes", "added MB", "time of a pass"],
+    }
+    tables = {rows.__name__: Table(head, [*rows(runs)]) for rows, head in heads.items()}
+    return with_blocks(page, {name: table.markdown() for name, table in tables.items()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=_HERE / "results")
-    parser.add_argument(
-        "--page", type=Path, default=_HERE.parents[1] / "docs/guides/convert-a-trained-model.md"
-    )
+    page = _HERE.parents[1] / "docs/measurements/conversion.md"
+    parser.add_argument("--page", type=Path, default=page)
     arguments = parser.parse_args()
-
-    models: dict[str, list[dict[str, Any]]] = {}
-    for run in map(read, sorted(arguments.results.glob("*.json"), key=lambda p: p.name.lower())):
-        models.setdefault(run["model"], []).append(run)
-    lines = [""]
-    for runs in models.values():
-        lines += section(sorted(runs, key=lambda run: run["minutes"]))
-    before, _, rest = arguments.page.read_text("utf-8").partition(START)
-    if END not in rest:
-        sys.exit(f"{arguments.page} needs the lines {START} and {END}")
-    arguments.page.write_text(
-        before + "\n".join([START, *lines, END]) + rest.partition(END)[2], "utf-8"
-    )
+    runs = [read(path) for path in arguments.results.glob("*.json")]
+    runs.sort(key=lambda run: (run["model"].lower(), run["dtype"] != "float32", run["kept"]))
+    write_text(arguments.page, rewritten(arguments.page.read_text("utf-8"), runs))
 
 
 if __name__ == "__main__":

@@ -101,8 +101,8 @@ def _contest(title: str, setting: Setting, *more_arms: str) -> Study:
 
 def _wide(build: Callable[[int, int], nn.Module], width: int) -> Setting:
     """One block. Under Adam the best rate falls as 1 / width."""
-    steps = {512: 120, 1024: 60, 2048: 30}[width]
-    return Setting(text, NextByte(), build, 4, steps, 0.512 / width, width, 1, tested=48)
+    steps = {512: 100, 1024: 50, 2048: 24}[width]
+    return Setting(text, NextByte(), build, 4, steps, 0.512 / width, width, 1, tested=32)
 
 
 _DEEP = Setting(text, NextByte(), architectures.llama, 16, 250, 6e-3, 32, 12, tested=256)

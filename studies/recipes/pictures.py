@@ -8,21 +8,25 @@ from pathlib import Path
 
 import numpy as np
 from catalogue import FAMILIES
+from corpora import WINDOW
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from outcomes import Outcome
 from PIL import Image
+from records import Record
 
 from dyt.report.figures import png
 
 _RIVALS = {"norm": "#444444", "published": "#d9731a", "auto": "#1f6fc4"}
 
 
-def draw(outcomes: dict[str, Outcome], folder: Path) -> None:
+def draw(outcomes: dict[str, Outcome], sizes: list[Record], folder: Path) -> None:
     figures = {
         "training-curves": _losses(outcomes),
         "alpha-and-std": _alphas(outcomes),
+        "scaling": _scaling(sizes),
+        "long-run": _gap(outcomes["long"]),
         "dit-samples": _samples(outcomes["dit"]),
     }
     folder.mkdir(exist_ok=True)
@@ -77,6 +81,41 @@ def _alphas(outcomes: dict[str, Outcome]) -> Figure:
             _logarithmic(axes)
         column[-1].set_xlabel("step")
     grid[0, 0].legend()
+    return figure
+
+
+def _scaling(runs: list[Record]) -> Figure:
+    """A line through each model's median layer, in a band from its least to its greatest."""
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    titles = {"level": "rms of alpha * x", "saturated": "saturated share", "update": "update"}
+    grid = figure.subplots(2, len(titles), sharey="col")
+    for row, size in zip(grid, ("width", "depth"), strict=True):
+        series = [run for run in runs if (run["depth"] == 1) == (size == "width")]
+        for axes, (key, title) in zip(row, titles.items(), strict=True):
+            for model in dict.fromkeys(run["model"] for run in series):
+                own = [run for run in series if run["model"] == model]
+                x, layers = [run[size] for run in own], [run[key] for run in own]
+                axes.plot(x, [np.median(each) for each in layers], "o-", ms=3, label=model)
+                axes.fill_between(x, [*map(min, layers)], [*map(max, layers)], alpha=0.15)
+            axes.set(xscale="log", xlabel=size, title=title)
+            ticks = sorted({run[size] for run in series})
+            axes.set_xticks(ticks, map(str, ticks))
+            axes.minorticks_off()
+    grid[0, 0].legend(fontsize=8)
+    return figure
+
+
+def _gap(outcome: Outcome) -> Figure:
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    axes, control = figure.subplots(), outcome.study.arms[1]
+    losses = {run["arm"]: np.array(run["losses"], dtype=float) for run in outcome.runs}
+    steps = _steps(outcome, 2 * len(losses[control]))[1::2]
+    for arm in (arm for arm in losses if arm != control):
+        tokens = steps * outcome.header["setting"]["batch"] * WINDOW / 1e6
+        axes.plot(tokens, losses[arm] - losses[control], "o-", ms=3, label=arm)
+    axes.axhline(0, color=_RIVALS["norm"], lw=1)
+    axes.set(xlabel="millions of bytes", ylabel="training loss above the control's")
+    axes.legend()
     return figure
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pictures
 import records
-from catalogue import FAMILIES, STARTS
+import scaling
+from catalogue import CONTESTS, FAMILIES, STARTS
 from outcomes import Outcome, load
 
 from dyt.common.files import write_text
@@ -67,7 +68,7 @@ def rates(outcomes: dict[str, Outcome]) -> str:
             *rival_cells(outcome, factor),
         ]
         for outcome in outcomes.values()
-        if outcome.study.other_rates
+        if outcome.study.other_rates and outcome.study in FAMILIES.values()
         for factor in sorted([1.0, *outcome.study.other_rates])
     )
     return table(["model", "rate", "norm", "published", "`auto`"], rows)
@@ -81,6 +82,37 @@ def controls(outcomes: dict[str, Outcome]) -> str:
         for arm in outcome.study.arms[3:]
     )
     return table(["model", "arm", "result"], rows)
+
+
+def _best(outcome: Outcome, arms: Sequence[str]) -> float:
+    """Over these arms and all their rates."""
+    sign = 1 if outcome.study.measure.higher_is_better else -1
+    scores = (run["score"] for run in outcome.runs if run["arm"] in arms)
+    return max((s for s in scores if s is not None), key=lambda s: sign * s, default=math.nan)
+
+
+def contests(outcomes: dict[str, Outcome]) -> str:
+    rows = []
+    for name in (*CONTESTS, "long"):
+        outcome = outcomes[name]
+        measure, sizes = outcome.study.measure, outcome.header["setting"]
+        control = _best(outcome, [arm for arm in outcome.study.arms if arm.startswith("norm")])
+        rates = sorted(factor for arm, factor in outcome.study.runs() if arm == "auto")
+        groups = [outcome.group("auto", factor) for factor in rates]
+        collapsed = sum(group.saturated + group.overflowed for group in groups)
+        for arm in (arm for arm in outcome.study.arms if not arm.startswith("norm")):
+            ours = _best(outcome, [arm])
+            rows.append(
+                [
+                    outcome.study.title + ("" if arm == "auto" else f", {arm}"),
+                    "{width} x {depth}, {steps:,} x {batch}".format(**sizes),
+                    *(f"{score:.{measure.digits}f}" for score in (control, ours)),
+                    f"{ours - control:+.{measure.digits}f}",
+                    f"{collapsed} of {len(groups)}" if arm == "auto" else "",
+                ]
+            )
+    head = ["model", "width x blocks, steps x batch", "control", "DyT", "difference", "collapsed"]
+    return table(head, rows)
 
 
 def _ablation(outcomes: dict[str, Outcome], arm: str) -> str:
@@ -110,6 +142,7 @@ def settings(outcomes: dict[str, Outcome]) -> str:
             str(max(run["seconds"] for run in outcome.runs)),
         ]
         for name, outcome in outcomes.items()
+        if name not in (*CONTESTS, "long")
     )
     machines = {"{processor}, torch {torch}".format(**o.header) for o in outcomes.values()}
     head = ["study", "width", "blocks", "batch", "steps", "rate", "runs", "longest run, s"]
@@ -117,7 +150,7 @@ def settings(outcomes: dict[str, Outcome]) -> str:
 
 
 def rewritten(page: str, outcomes: dict[str, Outcome]) -> str:
-    makers = (families, rates, controls, squashes, recipes, settings)
+    makers = (contests, families, rates, controls, squashes, recipes, settings)
     return with_blocks(page, {make.__name__: make(outcomes) for make in makers})
 
 
@@ -129,7 +162,8 @@ def main() -> None:
     try:
         outcomes = load(arguments.results)
         page = rewritten(arguments.page.read_text("utf-8"), outcomes)
-        pictures.draw(outcomes, arguments.page.parents[1] / "images")
+        _, sizes = records.read(arguments.results / scaling.FILE)
+        pictures.draw(outcomes, sizes, arguments.page.parents[1] / "images")
         write_text(arguments.page, page)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")

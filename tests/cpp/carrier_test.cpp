@@ -28,8 +28,8 @@ TEST(Carrier, TheUsualTokenNeedsNoOffset) {
 }
 
 TEST(Carrier, AnOffsetMakesTheSlopeOneOverSigma) {
-  for (const bool measuring : {false, true}) {
-    const carrier::Layer layer = carrier::make_layer(carrier::choose(DYT_FLOAT32, measuring), 2, 3);
+  for (const dyt_carrier_form form : {DYT_CARRIER_PLAIN, DYT_CARRIER_MEASURING, DYT_CARRIER_WIDE}) {
+    const carrier::Layer layer = carrier::make_layer(carrier::choose(DYT_FLOAT32, form), 2, 3);
     const std::vector sigmas{1.5, 3.0, 10.0, 900.0};
     const std::vector offsets = carrier::offsets(layer, sigmas);
     for (std::size_t i = 0; i < sigmas.size(); ++i) {
@@ -79,7 +79,7 @@ TEST(Carrier, ANarrowerTypeGetsASmallerOffset) {
 TEST(Carrier, BadArgumentsAreRefused) {
   const carrier::Settings settings = carrier::choose(DYT_FLOAT32);
   const std::vector<float> three(3);
-  EXPECT_THROW((void)carrier::choose(DYT_BFLOAT16, true), std::invalid_argument);
+  EXPECT_THROW((void)carrier::choose(DYT_BFLOAT16, DYT_CARRIER_MEASURING), std::invalid_argument);
   EXPECT_THROW((void)carrier::make_layer(settings, 0, 1), std::invalid_argument);
   EXPECT_THROW((void)carrier::make_layer(settings, 1, std::nan("")), std::invalid_argument);
   EXPECT_THROW((void)carrier::scales(std::vector{1.0, std::nan("")}), std::invalid_argument);

@@ -169,7 +169,7 @@ TEST(Recipe, AutoDoesNotScaleEmbeddingsThatAreLargeAlready) {
 
 TEST(RecipeAbi, AcceptsTheLongerStructsOfANewerHeader) {
   struct {
-    dyt_stream known{sizeof(dyt_stream) + sizeof(double), 4096, 0, 1, 0, 0};
+    dyt_stream known{sizeof(dyt_stream) + sizeof(double), 4096, 0, 1, 0, 0, 0};
     double added = 7;
   } stream;
   struct {
@@ -183,7 +183,7 @@ TEST(RecipeAbi, AcceptsTheLongerStructsOfANewerHeader) {
 }
 
 TEST(RecipeAbi, IgnoresWhatLiesPastTheShorterStructsOfAnOlderHeader) {
-  const dyt_stream stream{offsetof(dyt_stream, follows_norms), 64, 0, 0, 0, 1};
+  const dyt_stream stream{offsetof(dyt_stream, follows_norms), 64, 0, 0, 0, 1, 1};
   const dyt_site site{offsetof(dyt_site, position), DYT_ROLE_ATTENTION, 0, 1, -1};
   dyt_start start{sizeof start, 0, 0};
   ASSERT_EQ(dyt_recipe_start(DYT_RECIPE_AUTO, &stream, &site, &start), DYT_OK);
@@ -191,7 +191,7 @@ TEST(RecipeAbi, IgnoresWhatLiesPastTheShorterStructsOfAnOlderHeader) {
 }
 
 TEST(RecipeAbi, NamesABadArgumentAndWritesNothing) {
-  const dyt_stream stream{sizeof stream, 64, 0, 0, 0, 0};
+  const dyt_stream stream{sizeof stream, 64, 0, 0, 0, 0, 0};
   const dyt_site site{sizeof site, DYT_ROLE_FINAL, 0, 0, 0};
   const auto refusal = [](dyt_recipe recipe, const dyt_stream& stream, const dyt_site& site) {
     dyt_start start{sizeof start, -1, -1};

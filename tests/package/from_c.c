@@ -38,7 +38,7 @@ static void layouts_are_frozen(void) {
   ENDS_WITH(dyt_cuda_stream, handle, 8, 16);
   ENDS_WITH(dyt_quantization, zero_point, 4, 8);
   ENDS_WITH(dyt_int8_table, values, 0, 256);
-  ENDS_WITH(dyt_carrier_settings, copy, 48, 56);
+  ENDS_WITH(dyt_carrier_settings, copy, 56, 64);
   ENDS_WITH(dyt_carrier_layer, shift, 16, 24);
   ENDS_WITH(dyt_activity, squared_deviations, 32, 40);
   ENDS_WITH(dyt_curve_summary, sigma_max, 72, 80);
@@ -109,7 +109,7 @@ static void the_carrier_has_its_rules(void) {
   const double eigenvalues[2] = {16, 1}, sigmas[2] = {1, 2};
   const float signal[2] = {2, -2}, probe[2] = {0.25F, -0.25F};
   double scales[2], offsets[2], exact;
-  SUCCEEDS(dyt_carrier_choose(DYT_FLOAT32, 0, &settings));
+  SUCCEEDS(dyt_carrier_choose(DYT_FLOAT32, DYT_CARRIER_PLAIN, &settings));
   SUCCEEDS(dyt_carrier_scales(2, eigenvalues, scales));
   SUCCEEDS(dyt_carrier_make_layer(&settings, 1, 1, &layer));
   SUCCEEDS(dyt_carrier_stretch(&settings, 1, &layer));

@@ -1,14 +1,19 @@
 from torch import Tensor
 
+PLAIN: int
+MEASURING: int
+WIDE: int
+
 class Settings:
     flatness: float
     slack: float
     shift: float
     ridge: float
+    first_weight: float
     noise: float
     compensator: float
     copy: float
-    def __init__(self, like: Tensor, measuring: bool, /) -> None: ...
+    def __init__(self, like: Tensor, form: int, /) -> None: ...
 
 class Layer:
     def __init__(self, settings: Settings, spread: float, sigma: float, /) -> None: ...

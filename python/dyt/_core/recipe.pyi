@@ -9,6 +9,7 @@ class Stream:
         reads_tokens: bool = False,
         embedding_rms: float = 0.0,
         follows_norms: bool = False,
+        zeroed_branches: bool = False,
     ) -> None: ...
 
 def start(

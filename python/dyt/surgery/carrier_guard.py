@@ -20,7 +20,7 @@ from dyt.common.torch_internals import (
     load_pre_hooks_of,
     parameters_of,
 )
-from dyt.surgery.carried import BASIS, LAYOUT, Entrance, KeptNorm, Layout, leave
+from dyt.surgery.carried import BASIS, EXIT, LAYOUT, Entrance, KeptNorm, Layout, leave
 
 GUARD = "dyt_guard"
 _PLACE = "_dyt_carried"
@@ -144,6 +144,9 @@ def guard(model: nn.Module, layout: Layout) -> None:
         for layer in map(model.get_submodule, (stream["norms"][0], stream["norms"][-1])):
             layer.register_forward_hook(watcher.check_stream)
         watcher.shapes |= dict.fromkeys([*stream["norms"], *stream["kept"]])
+        if stream["has_exit"]:  # It reads the offset too.
+            path = f"{stream['norms'][-1]}.{EXIT}"
+            watcher.shapes[path] = model.get_parameter(f"{path}.weight").shape
         for weights in (*stream["readers"], *stream["writers"]):
             path, _, name = weights["weight"].rpartition(".")
             shape = model.get_parameter(weights["weight"]).shape

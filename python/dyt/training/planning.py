@@ -251,7 +251,8 @@ class _Planner:
         widths = Counter(n.normalized_shape[-1] for n in openers or norms if n.normalized_shape)
         rms = self._table_rms if reads_tokens else 0.0
         width = widths.most_common(1)[0][0]
-        return core.Stream(width, len(openers), reads_tokens, rms, follows_norms)
+        is_zeroed = reads_tokens and 0 < len(openers) <= 2 * _zeroed_layers(self._model)
+        return core.Stream(width, len(openers), reads_tokens, rms, follows_norms, is_zeroed)
 
     def _row(self, norm: Norm, stream: core.Stream) -> Row:
         weight = norm.weight
@@ -267,6 +268,11 @@ class _Planner:
         return Row(
             norm.name, norm.kind, norm.role, alpha, size if is_free else None, None, norm, gain
         )
+
+
+def _zeroed_layers(model: nn.Module) -> int:
+    weights = (m.weight for m in model.modules() if isinstance(m, nn.Linear))
+    return sum(not w[:1].any() for w in weights) if _can_be_measured(model) else 0
 
 
 def _can_be_measured(model: nn.Module) -> bool:

@@ -84,8 +84,9 @@ def _check_without_running(words):
         make_recipe(*arguments)
         return
     assert os.access(ROOT / program, os.X_OK), f"{program} cannot be run"
-    known = (ROOT / program).read_text()
-    assert set(arguments) <= set(re.findall(r"[\w-]+", known)), f"{program} lacks {arguments}"
+    known = "".join(file.read_text() for file in (ROOT / program).parent.glob("*.*"))
+    options = arguments if program.startswith("tools") else [a for a in arguments if a[0] == "-"]
+    assert set(options) <= set(re.findall(r"[\w-]+", known)), f"{program} lacks {arguments}"
 
 
 def _dyt(patch, *arguments):

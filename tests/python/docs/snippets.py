@@ -27,7 +27,7 @@ _COMPILERS = {"c": ("CC", "cc", "-std=c11"), "cpp": ("CXX", "c++", "-std=c++20")
 _LANGUAGES = ("python", "sh", "json", "text", *_COMPILERS)
 _ONLY_QUOTED = ("cmake",)
 _HUB_NAME = re.compile(
-    r"""(?:from_pretrained\(\s*["']|dyt (?:probe|convert) )(\w[\w.-]*/[\w.-]+)"""
+    r"""(?:from_pretrained\(\s*["']|dyt (?:probe|convert|rank) )(\w[\w.-]*/[\w.-]+)"""
 )
 
 

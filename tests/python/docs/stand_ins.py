@@ -14,18 +14,20 @@ from dyt.common import timing
 NOT_RUN = {
     r"make gpu-check\b": "needs an NVIDIA GPU",
     r"tools/gpu-check\.sh\b": "needs an NVIDIA GPU",
+    r"examples/ggml/run\.sh\b": "tests/engine runs it, on folders of its own",
 }
 
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 # A hub model gives way to a tiny one of this family. test_links.py checks the names on the hub.
 MODELS = {
-    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    _EMBEDDER: "bert",
     "openai-community/gpt2": "llama",
     "distilbert/distilgpt2": "llama",
     "google/vit-base-patch16-224": "vit",
 }
 
 # An option's value gives way to this one.
-VALUES = {"--minutes": "0.002"}
+VALUES = {"--minutes": "0.002", "--steps": "2"}
 
 # A script gets these arguments too.
 ARGUMENTS = {
@@ -49,11 +51,18 @@ def _sentences(file):
     file.write_text("\n".join(trained_models.sentences(50)))
 
 
+def _pairs(file):
+    texts = trained_models.sentences(40)
+    file.write_text("".join(f"{texts[i]},{texts[i + 20]},{i / 4}\n" for i in range(20)))
+
+
 # Data that a reader fetches gives way to a little that is made up.
 DATA = {
     "/usr/share/datasets/fashion-mnist": _pictures,
     "wikitext-2-valid.txt": _sentences,
     "tinyshakespeare.txt": _sentences,
+    "stsb-en-train.csv": _pairs,
+    "stsb-en-dev.csv": _pairs,
 }
 
 
@@ -92,4 +101,7 @@ def smaller(words):
         VALUES[before] if before in VALUES and float(word) else _stand_in(word)
         for before, word in zip(["", *words], words, strict=False)
     ]
+    # A stand-in is a local folder, which a converted one does not name.
+    if words[:2] in (["dyt", "eval"], ["dyt", "convert"]) and Path(words[2]).is_dir():
+        values += ["--original", _stand_in(_EMBEDDER)]
     return values + [extra for word in words for extra in ARGUMENTS.get(word, "").split()]

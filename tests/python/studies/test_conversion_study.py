@@ -7,6 +7,7 @@ import pytest
 from trained_models import save, sentences
 
 ROOT = Path(__file__).parents[3]
+PAGE = ROOT / "docs/measurements/conversion.md"
 
 
 def script(name, *arguments):
@@ -18,21 +19,19 @@ def script(name, *arguments):
 def test_a_run_goes_from_the_script_into_the_table(tmp_path):
     model, text, page = tmp_path / "tiny", tmp_path / "other.txt", tmp_path / "page.md"
     text.write_text("\n".join(sentences(50)))
-    page.write_text("before\n<!-- results -->\nstale\n<!-- end of results -->\nafter\n")
+    page.write_bytes(PAGE.read_bytes())
     results = ["--results", tmp_path / "results"]
-    save("llama", model)
-    script("measure.py", model, "--minutes", 0.005, "--test", f"other={text}", *results)
+    script("measure.py", save("llama", model), "--test", f"other={text}", *results)
     script("table.py", "--page", page, *results)
 
-    result = json.loads((tmp_path / "results/tiny-0.005min.json").read_text())
-    divergence = result["points"][-1]["sets"]["other"]["divergence"]
-    assert f"| {divergence['mean']:.3f} ({divergence['worst']:.3f}) |" in page.read_text()
-    assert "stale" not in page.read_text()
-    assert page.read_text().endswith("after\n")
+    result = json.loads((tmp_path / "results/tiny-float32.json").read_text())
+    divergence = result["scores"]["float32"]["other, 32"]["divergence"]
+    assert f"| tiny | {divergence['mean']:.3f} ({divergence['worst']:.3f}) |" in page.read_text()
+    assert "| gpt2" not in page.read_text()
 
 
 def test_the_docs_show_the_committed_results(tmp_path):
     page = tmp_path / "page.md"
-    page.write_bytes((ROOT / "docs/guides/convert-a-trained-model.md").read_bytes())
+    page.write_bytes(PAGE.read_bytes())
     script("table.py", "--page", page)
-    assert page.read_bytes() == (ROOT / "docs/guides/convert-a-trained-model.md").read_bytes()
+    assert page.read_bytes() == PAGE.read_bytes()

@@ -58,11 +58,18 @@ def data(tmp_path_factory):
     return folder
 
 
-def test_every_study_goes_from_its_command_into_the_page(data, tmp_path):
-    paths = dict.fromkeys(["vit", "convnext", "resnet", "dit"], data)
-    paths |= dict.fromkeys(["llama", "gpt2", "ablations", "low-rate"], data / "text.txt")
+def test_each_kind_of_study_goes_from_its_command_into_the_page(data, tmp_path):
+    paths = dict.fromkeys(["vit", "convnext", "convnext-t", "resnet", "dit"], data)
+    paths |= dict.fromkeys(["llama-512", "gpt2-512", "t5", "muon", "ablations"], data / "text.txt")
+    shutil.copytree(ROOT / "studies/recipes/results", tmp_path, dirs_exist_ok=True)
     for study, path in (paths | {"wav2vec2": data / "digits"}).items():
-        script("run", study, "--data", path, "--results", tmp_path, *TINY)
+        (tmp_path / f"{study}.jsonl").unlink()
+        depth = [] if study == "resnet" else ["--depth", 2 if "convnext" in study else 1]
+        script("run", study, "--data", path, "--results", tmp_path, *TINY, *depth)
+    (tmp_path / "scaling.jsonl").unlink()
+    both = ["--text", data / "text.txt", "--pictures", data, "--results", tmp_path]
+    script("scaling", *both, "--largest", 256)
+    assert {len(run["level"]) for run in runs_in(tmp_path / "scaling.jsonl")} == {3, 5}
     (tmp_path / "pages").mkdir()
     page = shutil.copy(ROOT / "docs/measurements/training.md", tmp_path / "pages")
     script("tables", "--results", tmp_path, "--page", page)
@@ -71,7 +78,7 @@ def test_every_study_goes_from_its_command_into_the_page(data, tmp_path):
     row = "| {norm:.4f} | {vision:.4f} | {auto:.4f} |".format(**scores)
     assert row in Path(page).read_text("utf-8")
     assert len({run["score"] for run in runs_in(tmp_path / "ablations.jsonl")}) >= 6
-    assert len(list(tmp_path.glob("images/*.png"))) == 3
+    assert len(list(tmp_path.glob("images/*.png"))) == 5
 
 
 def test_a_study_resumes_and_repeats_only_what_is_missing_or_stale(data, tmp_path):

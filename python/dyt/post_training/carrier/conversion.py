@@ -125,8 +125,9 @@ def _example(model: nn.Module, batch: Batch) -> Batch:
 
 
 def _settings(stream: Stream, dtype: torch.dtype) -> carrier.Settings:
-    measures = dtype.itemsize > 2 and meter.has_room(stream)
-    return carrier.Settings(torch.empty(1, dtype=dtype, device="cpu"), measures)
+    form = carrier.PLAIN if stream.entrance is None else carrier.WIDE
+    form = carrier.MEASURING if dtype.itemsize > 2 and meter.has_room(stream) else form
+    return carrier.Settings(torch.empty(1, dtype=dtype, device="cpu"), form)
 
 
 @contextlib.contextmanager

@@ -140,6 +140,9 @@ class Fit:
             offset, signal, sigma, probe = self._split(stop.rows())
             needed = layer.token_offsets(signal.cpu(), probe.cpu(), sigma.double().cpu())
             trust = (massive / sigma).clamp(min=float(not is_blind), max=1)
+            weights = stop.stream.new_ones(stop.stream.shape[:-1])
+            weights[..., 0] = self._settings.first_weight
+            trust *= weights.flatten()[stop.real]
             missing = offset.new_tensor(needed) - offset
             regression.add(stop.features(writers)[stop.real], offset, missing, trust)
         solution = regression.solve(self._settings.ridge)
