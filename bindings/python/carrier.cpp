@@ -43,7 +43,10 @@ void bind_carrier(nb::module_ module) {
       .def_rw("first_weight", &Settings::first_weight)
       .def_rw("noise", &Settings::noise)
       .def_rw("compensator", &Settings::compensator)
-      .def_rw("copy", &Settings::copy);
+      .def_rw("copy", &Settings::copy)
+      .def("balance", [](Settings& self, const std::vector<double>& spreads) {
+        self = carrier::balanced(self, spreads);
+      });
 
   nb::class_<Layer>(module, "Layer")
       .def("__init__",

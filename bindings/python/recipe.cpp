@@ -57,6 +57,7 @@ void bind_recipe(nb::module_ module) {
   module.def("stream_scale", [](const std::string& recipe, const Stream& stream) {
     return stream_scale(recipe_named(recipe), stream);
   });
+  module.def("alpha_step", &alpha_step);
   module.def("choose", [](const Stream& stream) {
     const Choice choice = choose_recipe(stream);
     return std::pair(std::string(dyt_recipe_name(static_cast<dyt_recipe>(choice.recipe))),

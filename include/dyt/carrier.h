@@ -46,6 +46,11 @@ DYT_API dyt_status dyt_carrier_choose(dyt_dtype dtype, dyt_carrier_form form,
  * It shrinks the large directions, so that no channel leaves the straight part of the curve. */
 DYT_API dyt_status dyt_carrier_scales(int64_t count, const double* eigenvalues, double* scales);
 
+/* For the measuring form: raises the compensator for a stream whose directions have these small
+ * spreads, where float32's rounding would otherwise swamp the measurement. */
+DYT_API dyt_status dyt_carrier_balance(int64_t count, const double* spreads,
+                                       dyt_carrier_settings* settings);
+
 /* All three are finite, and alpha, gain and shift are above 0. */
 typedef struct dyt_carrier_layer {
   double alpha;

@@ -27,6 +27,11 @@ using Layer = dyt_carrier_layer;
   return result;
 }
 
+[[nodiscard]] inline Settings balanced(Settings settings, std::span<const double> spreads) {
+  check(dyt_carrier_balance(std::ssize(spreads), spreads.data(), &settings));
+  return settings;
+}
+
 [[nodiscard]] inline Layer make_layer(const Settings& settings, double spread, double sigma) {
   Layer layer{};
   check(dyt_carrier_make_layer(&settings, spread, sigma, &layer));

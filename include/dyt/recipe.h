@@ -76,6 +76,10 @@ DYT_API dyt_status dyt_recipe_start(dyt_recipe recipe, const dyt_stream* stream,
 DYT_API dyt_status dyt_recipe_stream_scale(dyt_recipe recipe, const dyt_stream* stream,
                                            double* scale);
 
+/* The largest share of itself by which a step of training should move an alpha that
+ * DYT_RECIPE_AUTO started. */
+DYT_API dyt_status dyt_recipe_alpha_step(const dyt_stream* stream, double* share);
+
 /* The named recipe on which DYT_RECIPE_AUTO builds for this stream, and a sentence in static
  * memory that says why, and what it changes. Either output may be NULL. */
 DYT_API dyt_status dyt_recipe_choose(const dyt_stream* stream, dyt_recipe* recipe,

@@ -94,6 +94,13 @@ inline dyt_stream view(const Stream& stream) {
   return scale;
 }
 
+[[nodiscard]] inline double alpha_step(const Stream& stream) {
+  const dyt_stream c_stream = detail::view(stream);
+  double share = 0;
+  check(dyt_recipe_alpha_step(&c_stream, &share));
+  return share;
+}
+
 [[nodiscard]] inline Choice choose_recipe(const Stream& stream) {
   const dyt_stream c_stream = detail::view(stream);
   dyt_recipe recipe = DYT_RECIPE_AUTO;

@@ -98,6 +98,10 @@ class DyT(nn.Module):
         device: Where the parameters are made.
         dtype: Their dtype.
 
+    Attributes:
+        alpha_step: The largest share of itself by which an optimizer's step moves alpha, or None
+            for no limit. The recipe "auto" sets it.
+
     Raises:
         TypeError: `normalized_shape` is not an int or a sequence of ints.
         ValueError: A starting value is not finite, or the squash is unknown. Also if the second
@@ -144,6 +148,7 @@ class DyT(nn.Module):
         self.init_alpha = float(init_alpha)
         self.init_weight = 1.0
         self.init_shift = None if init_shift is None else float(init_shift)
+        self.alpha_step: float | None = None
         self.elementwise_affine = elementwise_affine
         self.channels_first = bool(channels_first)
         self.squash = squash
@@ -163,8 +168,8 @@ class DyT(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "eps":  # Parent modules may read it, and expect LayerNorm's default.
             value = _Eps(1e-5 if value is None else value)
-        elif name == "init_weight":
-            limit_steps(self, value != 1)
+        elif name == "alpha_step":
+            limit_steps(self, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -173,13 +178,10 @@ class DyT(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Older pickles lack these.
         super().__setstate__({"init_shift": None, "narrows_dtype": False, **state})
-        self.eps, self.init_weight = state["eps"], state["init_weight"]
+        self.eps, self.alpha_step = state["eps"], state.get("alpha_step")
 
     def start_at(self, alpha: float, weight: float = 1.0) -> None:
         """Set the starting values, and reset the layer to them.
-
-        With a weight other than 1, as the recipe "auto" gives, an optimizer's step moves alpha by
-        at most 0.5% of itself.
 
         Args:
             alpha: The starting value of `alpha`.

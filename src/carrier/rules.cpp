@@ -87,6 +87,26 @@ dyt_status dyt_carrier_scales(int64_t count, const double* eigenvalues, double* 
   });
 }
 
+// Rounding is divided by the compensator, and the compensator's own curvature is multiplied by it.
+// Their sum is least where the two are equal. A direction's variance is a third of its spread^2.
+dyt_status dyt_carrier_balance(int64_t count, const double* spreads,
+                               dyt_carrier_settings* settings) {
+  return guarded([&] {
+    check_array("spreads", spreads, count);
+    check_present("settings", settings);
+    check_positive("flatness", settings->flatness);
+    check_positive("shift", settings->shift);
+    double fourths = 0;
+    for (int64_t i = 0; i < count; ++i) fourths += std::pow(spreads[i], 4);
+    check_positive("the sum of the spreads' fourth powers", fourths);
+    constexpr double rounding = 2e-7;  // of two tanhs near 1, and of the sum that reads them
+    const double t = std::tanh(settings->shift);
+    const double curvature = t * (1 - t * t) / std::pow(settings->flatness, 2);
+    const double best = std::sqrt(rounding / (std::sqrt(2.0) * curvature * fourths / 3));
+    settings->compensator = std::max(settings->compensator, best);
+  });
+}
+
 dyt_status dyt_carrier_make_layer(const dyt_carrier_settings* settings, double spread, double sigma,
                                   dyt_carrier_layer* layer) {
   return guarded([&] {

@@ -80,6 +80,13 @@ dyt_status dyt_recipe_stream_scale(dyt_recipe recipe, const dyt_stream* stream, 
   });
 }
 
+dyt_status dyt_recipe_alpha_step(const dyt_stream* stream, double* share) {
+  return guarded([&] {
+    if (share == nullptr) reject("share is NULL");
+    *share = automatic_alpha_step(checked(stream));
+  });
+}
+
 dyt_status dyt_recipe_choose(const dyt_stream* stream, dyt_recipe* recipe, const char** reason) {
   return guarded([&] {
     const dyt::Choice choice = automatic_choice(checked(stream));

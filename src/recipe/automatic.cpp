@@ -126,4 +126,8 @@ double automatic_scale(const Stream& stream) {
   return stream.reads_tokens && rms < large_embedding_rms ? std::min(1 / rms, 1e4) : 1;
 }
 
+// Adam moves each value by about its rate, which could turn a small alpha round. A curve that is to
+// bound its stream needs a tighter limit, or alpha shrinks until the curve is a straight line.
+double automatic_alpha_step(const Stream& stream) { return stream.zeroed_branches ? 0.005 : 0.1; }
+
 }  // namespace dyt::detail

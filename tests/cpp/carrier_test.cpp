@@ -23,8 +23,9 @@ double slope(const carrier::Layer& layer, double offset) {
 
 TEST(Carrier, TheUsualTokenNeedsNoOffset) {
   const carrier::Layer layer = carrier::make_layer(carrier::choose(DYT_FLOAT32), 0.7, 3);
-  EXPECT_NEAR(slope(layer, 0), 1.0 / 3, 1e-7);
-  EXPECT_NEAR(carrier::offsets(layer, std::vector{3.0})[0] * layer.alpha, 0, 1e-12);
+  const double rounding = std::ldexp(1, -8);  // of the gain, which bfloat16 must hold exactly
+  EXPECT_NEAR(3 * slope(layer, 0), 1, rounding);
+  EXPECT_NEAR(carrier::offsets(layer, std::vector{3.0})[0] * layer.alpha, 0, rounding);
 }
 
 TEST(Carrier, AnOffsetMakesTheSlopeOneOverSigma) {
@@ -70,6 +71,16 @@ TEST(Carrier, ScalesShrinkLargeDirectionsAndStopGrowingForUnusedOnes) {
   const std::vector scales = carrier::scales(std::vector{0.0, 1.0, 4.0, 16.0, 256.0});
   const std::vector expected{1.0, 1.0, std::sqrt(0.5), 0.5, 0.25};
   for (std::size_t i = 0; i < scales.size(); ++i) EXPECT_NEAR(scales[i], expected[i], 1e-12);
+}
+
+TEST(Carrier, SmallerSpreadsGetALargerCompensator) {
+  const carrier::Settings usual = carrier::choose(DYT_FLOAT32, DYT_CARRIER_MEASURING);
+  const auto compensator = [&](double spread) {
+    return carrier::balanced(usual, std::vector(60, spread)).compensator;
+  };
+  EXPECT_EQ(compensator(100), usual.compensator);
+  EXPECT_GT(compensator(2), usual.compensator);
+  EXPECT_DOUBLE_EQ(compensator(1), 4 * compensator(2));
 }
 
 TEST(Carrier, ANarrowerTypeGetsASmallerOffset) {

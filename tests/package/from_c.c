@@ -111,6 +111,7 @@ static void the_carrier_has_its_rules(void) {
   double scales[2], offsets[2], exact;
   SUCCEEDS(dyt_carrier_choose(DYT_FLOAT32, DYT_CARRIER_PLAIN, &settings));
   SUCCEEDS(dyt_carrier_scales(2, eigenvalues, scales));
+  SUCCEEDS(dyt_carrier_balance(2, scales, &settings));
   SUCCEEDS(dyt_carrier_make_layer(&settings, 1, 1, &layer));
   SUCCEEDS(dyt_carrier_stretch(&settings, 1, &layer));
   SUCCEEDS(dyt_carrier_offsets(&layer, 2, sigmas, offsets));
@@ -127,6 +128,7 @@ static void recipes_give_the_published_values(void) {
   double scale = 0;
   SUCCEEDS(dyt_recipe_choose(&stream, &chosen, NULL));
   SUCCEEDS(dyt_recipe_start(chosen, &stream, &site, &start));
+  SUCCEEDS(dyt_recipe_alpha_step(&stream, &scale));
   SUCCEEDS(dyt_recipe_stream_scale(chosen, &stream, &scale));
   EXPECT(chosen == DYT_RECIPE_LLM && near(start.alpha, 0.8) && start.weight == 1 && scale == 64);
 }

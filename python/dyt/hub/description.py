@@ -36,6 +36,7 @@ _LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
     "init_alpha": (int, float),
     "init_weight": (int, float),
     "init_shift": (int, float, type(None)),
+    "alpha_step": (int, float, type(None)),
 }
 
 
@@ -86,6 +87,7 @@ def _describe_layer(layer: DyT) -> dict[str, Any]:
         "init_alpha": layer.init_alpha,
         "init_weight": layer.init_weight,
         "init_shift": layer.init_shift,
+        "alpha_step": layer.alpha_step,
     }
 
 

@@ -189,6 +189,7 @@ def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
         dtype=like.dtype,
     )
     layer.start_at(entry["init_alpha"], entry["init_weight"])
+    layer.alpha_step = entry.get("alpha_step")
     narrows = norm.narrows_dtype if isinstance(norm, DyT) else None
     layer.narrows_dtype = narrows or narrows_dtype(norm, layer.normalized_shape)
     return layer.train(norm.training)

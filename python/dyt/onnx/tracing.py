@@ -92,10 +92,6 @@ def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
 
 
 def _tensors_of(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    if not isinstance(inputs, Mapping):
-        raise TypeError(
-            f"example_inputs must be a dict of keyword arguments, but is {type(inputs).__name__}"
-        )
     for name, value in inputs.items():
         if not isinstance(value, Tensor) and tensors_in(value):
             raise ValueError(f"{name} has tensors inside it; each must be an argument of its own")

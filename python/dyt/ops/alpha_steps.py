@@ -22,19 +22,19 @@ from torch.optim.optimizer import (
 from dyt.common.tensors import local_shard
 from dyt.common.torch_internals import copy_each
 
-LARGEST_STEP = 0.005
-
-_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_before: weakref.WeakKeyDictionary[Optimizer, list[tuple[list[Tensor], Tensor]]]
+_shares: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
+_before: weakref.WeakKeyDictionary[Optimizer, list[tuple[list[Tensor], Tensor, float]]]
 _before = weakref.WeakKeyDictionary()
 
 
-def limit_steps(layer: nn.Module, is_limited: bool) -> None:
-    if is_limited:
+def limit_steps(layer: nn.Module, share: float | None) -> None:
+    if share is None:
+        _shares.pop(layer, None)
+    elif share >= 0:
         _register_hooks()
-        _layers.add(layer)
+        _shares[layer] = share
     else:
-        _layers.discard(layer)
+        raise ValueError(f"alpha_step must be None or at least 0, but is {share}")
 
 
 @functools.cache
@@ -44,21 +44,21 @@ def _register_hooks() -> None:
 
 
 def _remember(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or not _layers:
+    if torch.compiler.is_compiling() or not _shares:
         return
-    ours = {id(layer.alpha) for layer in list(_layers)}
-    kinds: dict[object, list[Tensor]] = defaultdict(list)
+    ours = {id(layer.alpha): share for layer, share in list(_shares.items())}
+    kinds: dict[tuple[object, object, float], list[Tensor]] = defaultdict(list)
     for group in optimizer.param_groups:
-        for alpha in (local_shard(p) for p in group["params"] if id(p) in ours):
-            kinds[alpha.device, alpha.dtype].append(alpha)
+        for alpha in (p for p in group["params"] if id(p) in ours):
+            kinds[alpha.device, alpha.dtype, ours[id(alpha)]].append(local_shard(alpha))
     # Joined, so that a GPU gets a few kernels for all the layers.
-    _before[optimizer] = [(alphas, torch.cat(alphas)) for alphas in kinds.values()]
+    _before[optimizer] = [(each, torch.cat(each), share) for (*_, share), each in kinds.items()]
 
 
 def _limit(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    for alphas, before in _before.pop(optimizer, ()):
-        reach = LARGEST_STEP * before.abs()
+    for alphas, before, share in _before.pop(optimizer, ()):
+        reach = share * before.abs()
         after = torch.cat(alphas).clamp(before - reach, before + reach)
         copy_each(alphas, after.split([len(alpha) for alpha in alphas]))

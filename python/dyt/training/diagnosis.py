@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -166,7 +167,10 @@ def _signal_faults(
     if faint or undone or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         roles = Structure(trace(model, inputs, layers)).roles()
         faults += [("dead_signal", x) for x in faint if roles.get(x) not in OFF_STREAM]
-        faults += [("start_undone", x) for x in undone if roles.get(x) not in OFF_STREAM]
+        # Behind a layer that closes a branch, as in Gemma 2, the stream starts faint by design.
+        early = set(itertools.takewhile(lambda x: roles.get(x) != "branch_output", readings))
+        undone = [x for x in undone if x in early and roles.get(x) not in OFF_STREAM]
+        faults += [("start_undone", x) for x in undone]
     return faults, {layer: reading.alpha for layer, reading in readings.items()}
 
 

@@ -51,6 +51,7 @@ def set_scales(
 def _build(row: Row, squash: str) -> DyT:
     assert row.alpha is not None
     layer = make_dyt(row.norm, alpha=row.alpha, squash=squash)
+    layer.alpha_step = row.alpha_step
     if row.gain != 1:
         layer.start_at(row.alpha, row.gain)
     elif row.weight is not None and layer.weight is not None:

@@ -258,16 +258,15 @@ class _Planner:
         weight = norm.weight
         is_free = weight is not None and (weight.is_meta or bool(torch.all(weight == 1)))
         takes_gain = weight is None and self._recipe == "auto"
-        alpha, size = self._chosen[norm], 1.0
+        alpha, size, step = self._chosen[norm], 1.0, None
         if alpha is None:
             rms = self._sizes.get(norm.name, 0.0)
             position = self._found.tracer.positions.get(norm.module, 0)
             is_fixed = not (is_free or takes_gain)
             alpha, size = core.start(self._recipe, stream, norm.role, is_fixed, rms, position)
-        gain = size if takes_gain else 1.0
-        return Row(
-            norm.name, norm.kind, norm.role, alpha, size if is_free else None, None, norm, gain
-        )
+            step = core.alpha_step(stream) if self._recipe == "auto" else None
+        start, gain = size if is_free else None, size if takes_gain else 1.0
+        return Row(norm.name, norm.kind, norm.role, alpha, start, None, norm, gain, step)
 
 
 def _zeroed_layers(model: nn.Module) -> int:

@@ -24,6 +24,7 @@ class Row:
     reason: str | None
     norm: Norm = field(repr=False)
     gain: float = 1.0  # the constant that stands in for the weight of a layer that has none
+    alpha_step: float | None = None  # as DyT's
 
 
 @dataclass(frozen=True, repr=False)

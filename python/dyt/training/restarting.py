@@ -88,6 +88,7 @@ def restart(model: Model, example_inputs: Example | None = None, recipe: str = "
     with all_or_nothing(model):
         for row in planned.taken:
             layers[row.name].start_at(row.alpha or 0, row.weight or row.gain)
+            layers[row.name].alpha_step = row.alpha_step
         set_scales(model, planned.embedding_scales, planned.parameter_scales)
     update_records(model)
     return model

@@ -158,7 +158,7 @@ class Parent(nn.Module):
     [
         (OptionalGate(8), lambda norm, x: norm(x, x), "second input (gate)"),
         (nn.LayerNorm(8), lambda norm, x: norm(input=x), "keyword input"),
-        (nn.LayerNorm(8), lambda norm, x: functional.layer_norm(x, (8,), norm.weight), "reads"),
+        (nn.LayerNorm(8), lambda norm, x: x * norm.weight, "reads"),
         (Disguised(8, parameters=0), lambda norm, x: (norm(x), norm(x[..., :4])), "widths"),
     ],
 )
@@ -191,6 +191,8 @@ def test_a_parent_that_would_use_the_weight_on_a_gpu_keeps_its_norm():
     assert plain.reason is None
 
 
-def test_a_functional_norm_is_mentioned_since_it_cannot_be_replaced():
+def test_a_functional_norm_that_cannot_be_replaced_is_an_error_unless_it_is_excluded():
     model = Parent(nn.LayerNorm(8), lambda norm, x: functional.layer_norm(norm(x), (8,)))
-    assert "in no norm module" in str(dyt.plan(model, {"x": noise(2, 3, 8)}))
+    with pytest.raises(ValueError, match=r"test_recognition\.py:\d+ cannot become a DyT"):
+        dyt.convert(model, {"x": noise(2, 3, 8)})
+    assert "in no norm module" in str(dyt.plan(model, {"x": noise(2, 3, 8)}, exclude="calls"))

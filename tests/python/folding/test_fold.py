@@ -388,7 +388,7 @@ def test_what_cannot_be_folded_at_all_gets_a_clear_error():
         with pytest.raises(ValueError, match=message):
             dyt.fold(model, inputs)
     with pytest.raises(TypeError, match="dict of keyword arguments"):
-        dyt.fold(Net(), X)
+        dyt.fold(Net(), [X])
 
 
 @pytest.mark.filterwarnings("error")

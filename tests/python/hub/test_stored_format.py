@@ -44,7 +44,7 @@ def folder(tmp_path):
 def test_the_record_is_written_as_version_3(folder):
     assert json.loads((folder / "config.json").read_text())["dyt"] == {
         "version": 3,
-        "layers": [FINAL_NORM | {"init_shift": None}],
+        "layers": [FINAL_NORM | {"init_shift": None, "alpha_step": None}],
         "embedding_scales": VERSION_1["embedding_scales"],
         "parameter_scales": [],
         "added_biases": [],

@@ -148,7 +148,7 @@ X = {"x": torch.ones(2, 4)}
 @pytest.mark.parametrize(
     ("model", "inputs", "options", "message"),
     [
-        (dyt.DyT(4), X["x"], {}, "must be a dict"),
+        (dyt.DyT(4), [X["x"]], {}, "dict of keyword arguments"),
         (dyt.DyT(4), {}, {}, "must hold a tensor"),
         (dyt.DyT(4), {"x": [X["x"]]}, {}, "has tensors inside it"),
         (dyt.DyT(4), X, {"dynamic_axes": {"y": {0: "n"}}}, "names 'y'"),

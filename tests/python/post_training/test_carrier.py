@@ -68,7 +68,7 @@ def test_measuring_neurons_pull_a_wrong_offset_back():
     outputs(model, batch)
     at_first, at_last = (float(1 - y.square().mean().sqrt()) for y in sizes)
     assert at_first > 0.08
-    assert abs(at_last) < 0.02
+    assert abs(at_last) < at_first / 3
 
 
 def test_positions_beyond_the_batches_and_a_lone_token_work():

@@ -86,7 +86,7 @@ def test_nothing_to_convert_is_an_error_that_says_why(model, message):
     [
         ({"recipe": "lm"}, ValueError, "recipe must be one of"),
         ({"squash": "relu"}, ValueError, "squash"),
-        ({"example_inputs": tokens()}, TypeError, "dict of keyword arguments"),
+        ({"example_inputs": "text"}, TypeError, "dict of keyword arguments"),
         ({"example_inputs": {"ids": tokens()}}, ValueError, r"failed on example_inputs.*'ids'"),
         ({"exclude": "modle.norm"}, ValueError, "matches no norm"),
         ({"include": nn.LayerNorm}, TypeError, "include takes roles"),

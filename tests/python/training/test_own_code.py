@@ -191,9 +191,9 @@ def test_queries_start_at_rms_1_as_behind_their_norm():
 
 
 def test_a_high_rate_cannot_turn_a_small_alpha_round_and_leaves_a_plain_one_free():
-    started, plain = dyt.DyT(4), dyt.DyT(4)
-    started.start_at(0.05, 20)
-    for layer, wanted in ((started, 0.05 * 0.995**3), (copy.deepcopy(started), 0.05 * 0.995**3)):
+    started, plain = dyt.convert(TEXT_MODELS["llama"].build()).model.norm, dyt.DyT(4)
+    wanted = started.init_alpha * 0.9**3
+    for layer in (copy.deepcopy(started), started):
         optimizer = torch.optim.Adam([layer.alpha, plain.alpha], lr=0.04)
         for _ in range(3):
             layer.alpha.grad, plain.alpha.grad = torch.ones(1), torch.ones(1)

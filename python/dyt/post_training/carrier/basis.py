@@ -59,6 +59,7 @@ def choose_basis(
             neurons[writer] = values.mean(dim=0), values.var(dim=0)
     spreads = (fourth / second).nan_to_num().sqrt()
     spreads, order = spreads.clamp(min=spreads.median() / 4).sort(descending=True)
+    settings.balance(spreads[TOP:].tolist())
     basis = _measuring_basis(spreads, directions[:, order], settings)
     basis.sigmas, basis.neurons = sigmas, neurons
     return basis
