@@ -52,8 +52,8 @@ bench: .venv/dev.stamp .venv/dyt.stamp
 # Every float through every squash: several minutes.
 sweep: .venv/dyt.stamp
 	.venv/bin/cmake $(BUILD) -DDYT_TESTS=ON
-	.venv/bin/cmake --build $(BUILD) --target squash_test
-	$(BUILD)/tests/cpp/squash_test --gtest_also_run_disabled_tests --gtest_filter='*EveryFloat*'
+	.venv/bin/cmake --build $(BUILD) --target core_test
+	$(BUILD)/tests/cpp/core_test --gtest_also_run_disabled_tests --gtest_filter='*EveryFloat*'
 
 # On a machine with a GPU, with what is installed there and no network. See docs/guides/run-on-a-gpu.md.
 gpu-check:

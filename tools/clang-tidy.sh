@@ -4,35 +4,40 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-cmake -S . -B build/tidy -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+# Most of a file's time goes into the headers that it includes, so each target is read as one file.
+# Under this name, the analyser also looks into the included source files.
+build=build/UnifiedSource
+cmake -S . -B $build -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
   -DDYT_CUDA=OFF -DDYT_PYTHON=ON -DDYT_TESTS=ON -DDYT_BENCHMARKS=ON \
+  -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
   -DPython_EXECUTABLE="$(command -v python)" >/dev/null
 
-# Nearly all the time of a file that uses libtorch goes into torch's headers, so the two are read as
-# one. Under this name, the analyser also looks into the files that it includes.
-unified=build/tidy/UnifiedSource-libtorch.cpp
+# No build here has the two files that use libtorch.
+unified=$build/libtorch.cpp
 cat >$unified <<END
 #define main train_main
-#include "$PWD/examples/libtorch/train.cpp"  // NOLINT(bugprone-suspicious-include)
+#include "$PWD/examples/libtorch/train.cpp"
 #undef main
-#include "$PWD/tests/libtorch/module_cases.cpp"  // NOLINT(bugprone-suspicious-include)
+#include "$PWD/tests/libtorch/module_cases.cpp"
 END
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 
-skipped=(-path 'tests/libtorch/*' -o -path 'benchmarks/ggml/*')
-if ! grep -q 'bindings/onnxruntime/.*\.cpp' build/tidy/compile_commands.json; then
+if [ ! -d $build/bindings/onnxruntime/CMakeFiles/dyt_onnxruntime.dir ]; then
   echo "clang-tidy skips bindings/onnxruntime: ONNX Runtime's header was not found"
-  skipped+=(-o -path 'bindings/onnxruntime/*')
 fi
 
 # One call of clang-tidy a line, the slowest first. The users of the install are in no build here.
 calls() {
-  local warnings='-Iinclude -Wall -Wextra'
-  echo $unified "--header-filter='include/dyt/|/libtorch/'" -- -std=c++20 "$warnings" \
-    -isystem "'$torch/include'" -isystem "'$torch/include/torch/csrc/api/include'" \
-    -Xclang -analyzer-config -Xclang mode=shallow
-  find src bindings tests benchmarks -name '*.cpp' -not \( "${skipped[@]}" \) \
-    -printf '%p -p build/tidy\n'
+  local warnings='-Iinclude -Wall -Wextra' file depth
+  local shallow=(--extra-arg={-Xclang,-analyzer-config,-Xclang,mode=shallow})
+  echo $unified "${shallow[*]}" -- -std=c++20 "$warnings" \
+    -isystem "'$torch/include'" -isystem "'$torch/include/torch/csrc/api/include'"
+  python -c 'import json, sys; print(*{e["file"] for e in json.load(sys.stdin)}, sep="\n")' \
+    <$build/compile_commands.json | grep -v nanobind | sort -r | while read -r file; do
+    depth=
+    [[ $file != */$build/tests/* ]] || depth=${shallow[*]}
+    echo "'$file' $depth" -p $build
+  done
   echo examples/cpp/example.cpp -- -std=c++20 "$warnings"
   for file in tests/package/*.c; do echo "$file" -- -std=c99 "$warnings"; done
   if [ -d build/ggml ]; then
@@ -43,4 +48,4 @@ calls() {
     echo "clang-tidy skips the example on ggml: run examples/ggml/fetch.sh build/ggml" >&2
   fi
 }
-calls | xargs -L 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" clang-tidy --quiet
+calls | xargs -L 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" clang-tidy --quiet --checks=-bugprone-suspicious-include

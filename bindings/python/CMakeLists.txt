@@ -19,6 +19,8 @@ find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder}/cmake NO_DEFAULT_
 # Every source file here is part of the module.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN dyt ${sources})
+# Most of a file's time goes into the same headers, so all are compiled as one.
+set_target_properties(_core nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack_folder}/include)
 target_compile_options(_core PRIVATE ${DYT_FLAGS} -O2)
 target_link_libraries(_core PRIVATE dyt::dyt ${CMAKE_DL_LIBS})

@@ -29,7 +29,7 @@ void check_size(const dyt_shape& shape) {
          shape.rows, shape.channels, shape.inner);
 }
 
-std::size_t workspace_needed(const dyt_shape& shape) {
+std::size_t device_workspace(const dyt_shape& shape) {
   check_size(shape);
   return dyt_cuda_workspace_size(shape);
 }
@@ -127,7 +127,7 @@ dyt_status dyt_cuda_backward(const dyt_layer* layer, dyt_shape shape, dyt_tensor
                              size_t workspace_size, dyt_cuda_stream stream) {
   return guarded([&] {
     check_backward(layer, shape, x, dy, dx, gradients,
-                   {workspace, workspace_size, workspace_needed});
+                   {workspace, workspace_size, device_workspace});
     backward(plan(*layer, shape, kBackwardTasks, x, dy, dx, {}, stream), shape.channels, *gradients,
              static_cast<float*>(workspace), stream);
   });

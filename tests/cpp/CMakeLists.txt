@@ -13,16 +13,21 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-# AREA_test.cpp is the program and the test AREA_test.
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ../cuda/*_test.cpp)
-foreach(source ${sources})
-  get_filename_component(name ${source} NAME_WE)
-  add_executable(${name} ${source})
+function(dyt_add_gtest name)
+  add_executable(${name} ${ARGN})
+  # Most of a file's time goes into GoogleTest's headers, so all are compiled as one.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${name} PRIVATE ${DYT_FLAGS} -O1)
   target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE dyt::dyt GTest::gtest_main Threads::Threads)
   add_test(NAME ${name} COMMAND ${name})
-endforeach()
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ../cuda/*_test.cpp)
+if(DYT_SANITIZE STREQUAL thread)
+  set(sources threads_test.cpp)
+endif()
+dyt_add_gtest(core_test ${sources})
 
 if(TARGET dyt_avx512)
   add_test(NAME kernel_symbols

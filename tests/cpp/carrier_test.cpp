@@ -16,7 +16,7 @@ double output(const carrier::Layer& layer, double x) {
   return layer.gain * (std::tanh(layer.alpha * x + layer.shift) - std::tanh(layer.shift));
 }
 
-double slope(const carrier::Layer& layer, double offset) {
+double measured_slope(const carrier::Layer& layer, double offset) {
   const double step = 1e-4 / layer.alpha;
   return (output(layer, offset + step) - output(layer, offset - step)) / (2 * step);
 }
@@ -24,7 +24,7 @@ double slope(const carrier::Layer& layer, double offset) {
 TEST(Carrier, TheUsualTokenNeedsNoOffset) {
   const carrier::Layer layer = carrier::make_layer(carrier::choose(DYT_FLOAT32), 0.7, 3);
   const double rounding = std::ldexp(1, -8);  // of the gain, which bfloat16 must hold exactly
-  EXPECT_NEAR(3 * slope(layer, 0), 1, rounding);
+  EXPECT_NEAR(3 * measured_slope(layer, 0), 1, rounding);
   EXPECT_NEAR(carrier::offsets(layer, std::vector{3.0})[0] * layer.alpha, 0, rounding);
 }
 
@@ -34,7 +34,7 @@ TEST(Carrier, AnOffsetMakesTheSlopeOneOverSigma) {
     const std::vector sigmas{1.5, 3.0, 10.0, 900.0};
     const std::vector offsets = carrier::offsets(layer, sigmas);
     for (std::size_t i = 0; i < sigmas.size(); ++i) {
-      EXPECT_NEAR(slope(layer, offsets[i]) * sigmas[i], 1, 1e-6);
+      EXPECT_NEAR(measured_slope(layer, offsets[i]) * sigmas[i], 1, 1e-6);
     }
   }
 }

@@ -202,10 +202,10 @@ TEST(RecipeAbi, NamesABadArgumentAndWritesNothing) {
   };
   const double nan = std::numeric_limits<double>::quiet_NaN();
   EXPECT_EQ(refusal(9, stream, site), "recipe");
-  EXPECT_EQ(refusal(0, {0, 64, 0, 0, 0, 0}, site), "stream->struct_size");
-  EXPECT_EQ(refusal(0, {sizeof stream, 0, 0, 0, 0, 0}, site), "width");
-  EXPECT_EQ(refusal(0, {sizeof stream, 64, -1, 0, 0, 0}, site), "depth");
-  EXPECT_EQ(refusal(0, {sizeof stream, 64, 0, 0, nan, 0}, site), "embedding_rms");
+  EXPECT_EQ(refusal(0, {0, 64, 0, 0, 0, 0, 0}, site), "stream->struct_size");
+  EXPECT_EQ(refusal(0, {sizeof stream, 0, 0, 0, 0, 0, 0}, site), "width");
+  EXPECT_EQ(refusal(0, {sizeof stream, 64, -1, 0, 0, 0, 0}, site), "depth");
+  EXPECT_EQ(refusal(0, {sizeof stream, 64, 0, 0, nan, 0, 0}, site), "embedding_rms");
   EXPECT_EQ(refusal(0, stream, {sizeof site, -1, 0, 0, 0}), "role");
   EXPECT_EQ(refusal(0, stream, {sizeof site, 0, 0, 0, -1}), "position");
   EXPECT_EQ(dyt_recipe_start(0, &stream, &site, nullptr), DYT_ERROR_ARGUMENT);

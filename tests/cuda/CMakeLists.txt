@@ -2,6 +2,9 @@
 set(cases main.cpp layer_cases.cpp stream_cases.cpp)
 set(test_headers . ${PROJECT_SOURCE_DIR}/tests/cpp)
 
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 # The CUDA back end, with the emulator in place of nvcc and the CUDA runtime.
 list(TRANSFORM DYT_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE host_sources)
 add_library(dyt_cuda_host OBJECT ${host_sources})

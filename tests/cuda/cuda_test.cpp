@@ -92,7 +92,7 @@ TEST(Cuda, AMissingDeviceIsAnErrorThatNamesTheCause) {
 }
 
 template <class Call>
-void expect_rejected(const char* words, const Call& call) {
+void expect_refused(const char* words, const Call& call) {
   EXPECT_THROW(call(), std::invalid_argument);
   EXPECT_NE(std::string(dyt_last_error()).find(words), std::string::npos) << dyt_last_error();
 }
@@ -103,20 +103,20 @@ TEST(Cuda, BadArgumentsAreNamedBeforeTheDeviceIsReached) {
   std::vector<float> x(8);
   std::vector<float> y(8);
   std::vector<double> wide(8);
-  expect_rejected("alpha is NULL", [&] {
+  expect_refused("alpha is NULL", [&] {
     dyt::forward(dyt::CudaLayer<>{}, {1, 8}, x, x, kNowhere);
   });
-  expect_rejected("device must be", [&] { dyt::forward(layer, {1, 8}, x, x, {-1, nullptr}); });
-  expect_rejected("workspace needs", [&] {
+  expect_refused("device must be", [&] { dyt::forward(layer, {1, 8}, x, x, {-1, nullptr}); });
+  expect_refused("workspace needs", [&] {
     dyt::backward(layer, {1, 8}, x, x, y, {}, {}, kNowhere);
   });
-  expect_rejected("CUDA takes float32", [&] {
+  expect_refused("CUDA takes float32", [&] {
     const double one = 1;
     const dyt_layer doubles{DYT_TANH, {&one, DYT_FLOAT64}, {}, {}, {}};
     dyt::check(dyt_cuda_forward(&doubles, {1, 8, 1}, {wide.data(), 8, DYT_FLOAT64},
                                 {wide.data(), 8, DYT_FLOAT64}, kNowhere));
   });
-  expect_rejected("at most 2^40", [&] {
+  expect_refused("at most 2^40", [&] {
     dyt::backward(layer, {kMaxElements, 8}, {x.data(), 0}, {x.data(), 0}, {y.data(), 8}, {}, {},
                   kNowhere);
   });

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import urllib.request
 
@@ -8,6 +9,8 @@ import torch
 
 from dyt.common.torch_internals import is_watched
 
+# Each full collection walks all that torch and transformers have defined.
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import dyt
 from dyt._core import layer as kernel
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
 from dyt.common.timing import Job, clock_for
+from dyt.layer import DyT
 
 DTYPE = torch.bfloat16
 LARGE, SMALL = (8192, 4096), (1024, 4096)
@@ -56,7 +56,7 @@ def _replayed(job: Job, turns: int, device: torch.device) -> Job:
 def against_a_copy(shape: tuple[int, int], device: torch.device) -> Row:
     """Times the kernels beside a copy, without autograd, which takes longer than they do."""
     x = _inputs(shape, device, train=False)
-    layer = dyt.DyT(shape[1], device=device, dtype=DTYPE)
+    layer = DyT(shape[1], device=device, dtype=DTYPE)
     rest: Any = (layer.alpha, layer.weight, layer.bias, None, (shape[1:], False, "tanh"))
     jobs: dict[str, Job] = {
         "copy": lambda: next(x).clone(),
@@ -98,7 +98,7 @@ def against_peers(
 
         return step
 
-    steps = {name: job(module) for name, module in {"dyt": dyt.DyT(shape[1]), **others}.items()}
+    steps = {name: job(module) for name, module in {"dyt": DyT(shape[1]), **others}.items()}
     speedups = {"best peer": ("dyt", list(others))} | {name: ("dyt", [name]) for name in others}
     suite = "forward + backward" if train else "forward"
     with torch.set_grad_enabled(train):

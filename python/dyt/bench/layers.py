@@ -6,11 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-import dyt
 from dyt._core.layer import set_huge_pages
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
+from dyt.functional import add_dyt
+from dyt.layer import DyT
 
 DTYPES = (torch.float32, torch.bfloat16)
 SHAPES = ((1, 768), (1, 4096), (197, 768), (2048, 768), (4096, 4096))
@@ -55,7 +56,7 @@ def against_norms(shape: tuple[int, int], dtype: torch.dtype, *, train: bool, fu
     width = shape[-1]
     x, dy = torch.randn(shape, dtype=dtype, requires_grad=train), torch.randn(shape, dtype=dtype)
     modules = {
-        "dyt": dyt.DyT(width),
+        "dyt": DyT(width),
         "LayerNorm": nn.LayerNorm(width),
         "RMSNorm": nn.RMSNorm(width),
     }
@@ -87,7 +88,7 @@ def channels_first(shape: tuple[int, ...], dtype: torch.dtype, *, channels_last:
     if channels_last:
         x = x.contiguous(memory_format=torch.channels_last)
     jobs: dict[str, Job] = {
-        "dyt": partial(dyt.DyT(shape[1], channels_first=True, dtype=dtype), x),
+        "dyt": partial(DyT(shape[1], channels_first=True, dtype=dtype), x),
         "LayerNorm2d": partial(LayerNorm2d(shape[1]).to(dtype), x),
     }
     case = f"{_name(shape)}, {'NHWC' if channels_last else 'NCHW'}"
@@ -98,11 +99,9 @@ def channels_first(shape: tuple[int, ...], dtype: torch.dtype, *, channels_last:
 @torch.no_grad()
 def fused_add(shape: tuple[int, int], dtype: torch.dtype) -> Row:
     x, residual = torch.randn(2, *shape, dtype=dtype)
-    layer = dyt.DyT(shape[-1], dtype=dtype)
+    layer = DyT(shape[-1], dtype=dtype)
     jobs: dict[str, Job] = {
-        "add_dyt": partial(
-            dyt.functional.add_dyt, x, residual, layer.alpha, layer.weight, layer.bias
-        ),
+        "add_dyt": partial(add_dyt, x, residual, layer.alpha, layer.weight, layer.bias),
         "add, dyt": lambda: layer(x + residual),
     }
     jobs |= {f"{name}, small pages": _on_small_pages(job) for name, job in jobs.items()}

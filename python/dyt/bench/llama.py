@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-import dyt
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
 from dyt.common.timing import Job, clock_for
+from dyt.layer import DyT
 
 DTYPE = torch.bfloat16
 ROUNDS = 7
@@ -107,7 +107,7 @@ def _variants(sizes: Sizes, device: torch.device) -> dict[str, nn.ModuleList]:
         "RMSNorm": nn.RMSNorm,
         "compiled RMSNorm": partial(_PlainRMSNorm, compute=compiled),
         "four-line": partial(peers.FourLineDyT, bias=False),
-        "dyt": partial(dyt.DyT, bias=False),
+        "dyt": partial(DyT, bias=False),
         "no layer": nn.Identity,
     }
     count = 2 * sizes.blocks + 1

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-import dyt
 from dyt.common.tables import Table
 from dyt.common.timing import Clock, Estimate, Job, interleave, quartiles, speedup
+from dyt.ops.backend import backend
 
 FORMAT_VERSION = 1
 
@@ -101,7 +101,7 @@ def as_json(rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "processor": processor_name(),
-        "backend": dyt.backend(),
+        "backend": backend(),
         "torch": torch.__version__,
         "rows": [asdict(row) for row in rows],
     }

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from torch import nn
 
-from dyt import _core
 from dyt.analysis.batches import check_model
 from dyt.analysis.examples import Example, required_inputs
 from dyt.onnx.files import staged
@@ -31,7 +31,7 @@ def library_path() -> str:
         >>> options = onnxruntime.SessionOptions()
         >>> options.register_custom_ops_library(dyt.onnx.library_path())
     """
-    path = Path(_core.__file__).with_name("libdyt_onnxruntime.so")
+    path = Path(sys.modules["dyt._core"].__file__ or "").with_name("libdyt_onnxruntime.so")
     if not path.is_file():
         raise FileNotFoundError(
             "this build of dyt has no operators for ONNX Runtime; install it again with "
