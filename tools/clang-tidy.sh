@@ -34,15 +34,16 @@ calls() {
     -isystem "'$torch/include'" -isystem "'$torch/include/torch/csrc/api/include'"
   python -c 'import json, sys; print(*{e["file"] for e in json.load(sys.stdin)}, sep="\n")' \
     <$build/compile_commands.json | grep -v nanobind | sort -r | while read -r file; do
-    depth=
-    [[ $file != */$build/tests/* ]] || depth=${shallow[*]}
+    depth=${shallow[*]}
+    # The deep search is for the library itself. Elsewhere it spends its time in others' headers.
+    [[ $file =~ /(tests|benchmarks|bindings)/ ]] || depth=
     echo "'$file' $depth" -p $build
   done
-  echo examples/cpp/example.cpp -- -std=c++20 "$warnings"
+  echo examples/cpp/example.cpp "${shallow[*]}" -- -std=c++20 "$warnings"
   for file in tests/package/*.c; do echo "$file" -- -std=c99 "$warnings"; done
   if [ -d build/ggml ]; then
     for file in {examples,benchmarks}/ggml/*.cpp; do
-      echo "$file" -- -std=c++20 "$warnings" -Iexamples/ggml -isystem build/ggml/include
+      echo "$file" "${shallow[*]}" -- -std=c++20 "$warnings" -Iexamples/ggml -isystem build/ggml/include
     done
   else
     echo "clang-tidy skips the example on ggml: run examples/ggml/fetch.sh build/ggml" >&2

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "areas.hpp"
 #include "dyt/base.hpp"
 #include "tensor.hpp"
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "areas.hpp"
 #include "tensor.hpp"
 
 namespace dyt::python {

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
+#include "areas.hpp"
 #include "tensor.hpp"
 
 namespace dyt::python {

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "areas.hpp"
 #include "dyt/cuda.h"
 #include "layout.hpp"
 #include "tensor.hpp"

@@ -1,16 +1,9 @@
 // dyt._core: one submodule for each area of the library.
 #include <nanobind/nanobind.h>
 
+#include "areas.hpp"
 #include "dyt/base.h"
 #include "tensor.hpp"
-
-namespace dyt::python {
-void bind_activity(nb::module_ module);
-void bind_carrier(nb::module_ module);
-void bind_fit(nb::module_ module);
-void bind_layer(nb::module_ module);
-void bind_recipe(nb::module_ module);
-}  // namespace dyt::python
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace dyt::python;

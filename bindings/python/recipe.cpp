@@ -7,6 +7,8 @@
 #include <string>
 #include <utility>
 
+#include "areas.hpp"
+
 namespace dyt::python {
 namespace {
 

@@ -13,7 +13,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import architectures
@@ -27,6 +27,8 @@ from trial import Setting, Trial
 
 import dyt
 from dyt.data.files import DataError
+
+Reader = Callable[[Path], Corpus]
 
 FILE = "scaling.jsonl"
 STEPS = 24
@@ -74,7 +76,7 @@ def measure(trial: Trial) -> records.Record:
     }
 
 
-def run_study(corpora: dict[object, Corpus], path: Path, sizes: Sequence[tuple[int, int]]) -> None:
+def run_study(corpora: dict[Reader, Corpus], path: Path, sizes: Sequence[tuple[int, int]]) -> None:
     header = {"steps": STEPS, "data": [corpus.digest() for corpus in corpora.values()]}
     stored, earlier = records.read(path) if path.exists() else (header, [])
     if stored | header != stored:

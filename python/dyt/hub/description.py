@@ -121,7 +121,7 @@ def renamed(record: Record, rename: Callable[[str], str | None]) -> Record:
 
     layers = [layer | {"names": each(layer["names"])} for layer in record["layers"]]
     scales = record["embedding_scales"].items()
-    biases = record.get("added_biases", [])
+    biases: list[str] = record.get("added_biases", [])
     return {
         "version": record["version"],
         "layers": [layer for layer in layers if layer["names"]],

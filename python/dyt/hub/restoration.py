@@ -53,7 +53,8 @@ def located(
 
 def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str = "") -> Record:
     """A record from the weights alone: a DyT for each norm of `model` that is given an alpha."""
-    recognise, layers = Recogniser(), {}
+    recognise = Recogniser()
+    layers: dict[nn.Module, Record] = {}
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, module in modules.items():
         if shapes.get(f"{name}.alpha") not in ((), (1,)) or hasattr(module, "alpha"):
@@ -72,7 +73,7 @@ def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str =
             "init_weight": 2.0 if "gain" in has else 1.0,  # Any but 1 makes room for a gain.
             "init_shift": 0.0 if "shift" in has else None,
         }
-        layers.setdefault(module, entry)["names"].append(name)  # type: ignore[attr-defined]
+        layers.setdefault(module, entry)["names"].append(name)
     scales = {name: 1.0 for name in modules if f"{name}.{embedding_scale.KEY}" in shapes}
     return {"version": VERSION, "layers": list(layers.values()), "embedding_scales": scales}
 
@@ -124,7 +125,8 @@ class Restoration:
 
     def _attach(self, entry: dict[str, Any], norms: dict[str, nn.Module]) -> None:
         prefix = entry["part"] and f"{entry['part']}."
-        paths = {old: path.removeprefix(prefix) for old, path in entry["modules"].items()}
+        modules = entry["modules"].items()
+        paths: dict[str, str] = {old: path.removeprefix(prefix) for old, path in modules}
 
         def current(text: str) -> str:
             owner, _, parameter = text.rpartition(".")

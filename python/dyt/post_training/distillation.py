@@ -251,7 +251,8 @@ def _trainable(model: nn.Module) -> Iterator[None]:
     """The model in float32 at least, as small steps vanish in 16 bits, and its tables frozen."""
     frozen = lookup_tables(model)
     if layouts_in(model):
-        frozen = set(model.parameters()) - {row.parameters["weight"] for row in offset_rows(model)}
+        trained = {row.parameters["weight"] for row in offset_rows(model)}
+        frozen = {parameter for parameter in model.parameters() if parameter not in trained}
     before = {p: (p.requires_grad, p.grad) for p in model.parameters()}
     halves = {t: t.dtype for t in (*before, *model.buffers()) if t.dtype in HALF_DTYPES}
     try:

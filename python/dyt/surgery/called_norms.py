@@ -47,7 +47,7 @@ def lift_calls(model: nn.Module) -> None:
     """Gives each call a `CalledNorm`. Afterwards `put_back_calls` must run."""
     recognise = Recogniser()
     for module in list(model.modules()):
-        base = getattr(type(module), _BASE, type(module))
+        base: Any = getattr(type(module), _BASE, type(module))
         sites = _sites(base)
         if sites and recognise(module) is None:  # A norm of the user's own is replaced whole.
             for name, site in sites.items():
@@ -110,7 +110,7 @@ def _subclass(base: type, names: frozenset[str]) -> type:
     members = {method: _compiled(*parts) for method, parts in changed.items()}
     naming = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     helpers = {_BASE: base, _AFFINE: staticmethod(_affine), "__reduce_ex__": reduce}
-    return type(base)(base.__name__, (base,), members | naming | helpers)  # type: ignore[no-any-return]
+    return type(base)(base.__name__, (base,), members | naming | helpers)
 
 
 def _redirect(call: ast.Call, callee: Any, self_name: str, name: str) -> None:

@@ -86,7 +86,8 @@ class Entrance:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         wide = wide - wide.mean(dim=-1, keepdim=True) if self.centred else wide
         offset = _offset_for(wide, self.eps, layer.alpha, layer.weight[:1], layer.shift)
-        return (nn.functional.linear(x, basis.encode) + offset * basis.direction).to(x.dtype)
+        stream: Tensor = nn.functional.linear(x, basis.encode) + offset * basis.direction
+        return stream.to(x.dtype)
 
 
 class KeptNorm:

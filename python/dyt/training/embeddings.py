@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from dyt.analysis.graph import Node
 from dyt.analysis.norms import Survey
@@ -21,7 +21,7 @@ def _scaled_groups(found: Survey) -> Iterator[list[Node]]:
 
 def added_positions(model: nn.Module, found: Survey) -> Iterator[Place]:
     """Learned positions that are read as a parameter, each with the innermost module that does."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     for node in (node for group in _scaled_groups(found) for node in group):
         for parameter, running in node.positions:
             path = names[parameter].split(".")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -180,7 +180,7 @@ class Conversion:
     def _calibrated(self) -> nn.Module:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
-        batches = self._batches
+        batches: Sequence[Mapping[str, Any]] = self._batches
         if self._may_carry:
             batches = carrying.carrier_batches(
                 self.subject, self.dataset.stream(self._seed), self._own_text()

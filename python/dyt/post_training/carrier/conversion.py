@@ -158,7 +158,7 @@ def _as_exact_norm(layer: DyT, basis: Basis, eps: float) -> torch.utils.hooks.Re
 
     def divide(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
         square = (args[0] @ basis.decode.T.to(args[0])).double().square().mean(-1, keepdim=True)
-        return args[0] * (square + eps).rsqrt().to(output)
+        return torch.mul(args[0], (square + eps).rsqrt().to(output))
 
     return layer.register_forward_hook(divide, prepend=True)
 
@@ -180,7 +180,7 @@ def _require_exact(model: nn.Module, trials: list[Trial]) -> None:
 
 def _layout(model: nn.Module, stream: Stream, basis: Basis) -> carried.StreamLayout:
     paths = {module: path for path, module in model.named_modules()}
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
 
     def named(linear: Linear) -> carried.Weights:
         has_bias = linear.bias or has_added_bias(linear.weight.module)

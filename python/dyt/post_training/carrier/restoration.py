@@ -56,7 +56,7 @@ def restore_norms(model: Model) -> Model:
     with all_or_nothing(model), torch.no_grad():
         for part, layout in layouts.items():
             carrier_guard.unguard(part)
-            norms = {}
+            norms: dict[str, nn.Module] = {}
             for stream in layout["streams"]:
                 norms |= _restore_stream(part, stream)
             replace_norms(part, norms)
