@@ -42,6 +42,18 @@ double growth(const Stream& stream) {
   return std::sqrt(std::max(static_cast<double>(stream.depth) / shallow, 1.0));
 }
 
+bool opens_branch(Role role) {
+  return role == Role::attention || role == Role::mixer || role == Role::feed_forward;
+}
+
+// A branch that is handed more writes more, which compounds with depth until the final tanh
+// saturates. So the deeper the stream, the sooner the curve must bound a branch's input.
+double token_level(const Stream& stream, bool opens) {
+  if (stream.zeroed_branches) return bounding_level;
+  const double deep = roomy_level * static_cast<double>(stream.depth) / shallow;
+  return opens ? std::clamp(deep, roomy_level, bounding_level) : roomy_level;
+}
+
 // A norm lifts the faint tokens of a picture or a sound, a class token above all, far more than
 // the mean one. A larger output stands in for that. It falls with the width as the next layer's
 // gain rises, or attention would start sharp.
@@ -112,9 +124,10 @@ Start automatic_start(const Stream& stream, const Site& site) {
   }
   if (stream.reads_tokens || stream.follows_norms) {
     // A stream of tokens grows to the same size however small it starts.
-    const double expected = std::max(rms, carries_stream(site.role) ? 1 : growth(stream));
+    const bool opens = opens_branch(site.role);
+    const double expected = std::max(rms, opens || carries_stream(site.role) ? 1 : growth(stream));
     const double output = site.role == Role::final ? 1.2 : 1;
-    const double level = stream.zeroed_branches ? bounding_level : roomy_level;
+    const double level = token_level(stream, opens);
     return {level / expected, output * (expected / rms / level)};
   }
   const Aim aim = signal_aim(stream, site.role);

@@ -8,6 +8,7 @@
 #include <limits>
 #include <random>
 #include <string>
+#include <utility>
 
 namespace {
 
@@ -138,6 +139,15 @@ TEST(Recipe, AutoMakesRoomForADeeperStreamAndKeepsTheSlope) {
     };
     EXPECT_DOUBLE_EQ(at_depth(32).alpha, at_depth(8).alpha / 2);
     EXPECT_DOUBLE_EQ(at_depth(32).weight, at_depth(8).weight * 2);
+  }
+}
+
+TEST(Recipe, AutoBoundsABranchSoonerInADeeperLanguageModelAndKeepsTheSlope) {
+  for (const auto& [depth, alpha] : {std::pair{4, 0.1}, {8, 0.1}, {16, 0.2}, {96, 0.3}}) {
+    const auto start =
+        dyt::starting_values(Recipe::automatic, {256, depth, true}, {Role::attention});
+    EXPECT_NEAR(start.alpha, alpha, 1e-9);
+    EXPECT_NEAR(start.alpha * start.weight, 1, 1e-9);
   }
 }
 

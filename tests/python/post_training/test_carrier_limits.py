@@ -179,7 +179,7 @@ def test_a_kept_norm_stays_and_puts_a_wrong_offset_right(family, keep, dtype, tm
     dyt.calibrate(original(family), batches(family), **options).save_pretrained(tmp_path)
     model = dyt.from_pretrained(tmp_path)
     kept = next(m for m in model.modules() if type(m).__name__.endswith(("LayerNorm", "RMSNorm")))
-    assert error(model, family) < 1.2 * error(converted(family), family)
+    assert error(model, family) < 1.2 * error(converted(family, dtype), family)
 
     first = next(m for m in model.modules() if isinstance(m, dyt.DyT))
     before = outputs(model, BATCH)

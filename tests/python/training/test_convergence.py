@@ -53,6 +53,16 @@ def test_auto_trains_a_wide_model_with_tied_embeddings_where_the_published_start
         assert (loss > ENTROPY, saturated > 0.1) == (collapses, collapses)
 
 
+@pytest.mark.filterwarnings("error:training is collapsing")
+def test_auto_trains_a_deep_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 88, "num_hidden_layers": 12}
+    sizes["num_attention_heads"] = 2
+    loss, saturated = train("LlamaForCausalLM", "auto", RATE, 30, 4, sizes)
+    assert loss < ENTROPY
+    assert saturated < 0.1
+
+
 def test_the_same_run_saturates_from_the_published_start():
     with pytest.warns(RuntimeWarning, match="training is collapsing"):
         _, saturated = train("LlamaForCausalLM", "llm")
