@@ -26,6 +26,7 @@ Stress = dict[str, float | None]
 _RUNAWAY = 1.0  # nats
 _LENGTH, _LONGEST = 48, 2048
 _ROWS_AT_ONCE = 128
+_FIRST_TOKENS = 256  # A few in a hundred can fail, and take the whole text with them.
 _CODE = """for (size_t i = 0; i + 1 < n; ++i) {
     if (a[i] > a[i + 1]) { std::swap(a[i], a[i + 1]); sorted = false; }
 }
@@ -77,7 +78,7 @@ def _unusual(tokenizer: Any, limit: int) -> Iterator[tuple[str, Batch]]:
     yield "repeats", {"input_ids": rows(" the", " ha ha no")}
     yield "code", {"input_ids": rows(_CODE)}
     yield "other scripts", {"input_ids": rows(*_SCRIPTS)}
-    yield "one token", {"input_ids": anything(8, 1)}
+    yield "one token", {"input_ids": anything(_FIRST_TOKENS, 1)}
     mask = (torch.arange(length) < max(length // 2, 1)).long()[None]
     ids = rows(prose).where(mask > 0, tokenizer.pad_token_id or tokenizer.eos_token_id or 0)
     yield "padding on the right", {"input_ids": ids, "attention_mask": mask}
