@@ -138,9 +138,15 @@ CONTESTS = {
         ),
     ),
 }
-# 20 bytes for each of its 168,000 parameters. Each arm has its best rate of the study "deep".
+# 20 bytes for each of its 168,000 parameters. The study "deep" chose the control and the rates.
 LONG = Study(
-    "LLaMA", "GCIDE", replace(_DEEP, steps=3300, tested=1024), ("auto", "norm"), _NATS, seeds=(1,)
+    "LLaMA",
+    "GCIDE",
+    replace(_DEEP, steps=3300, tested=1024),
+    ("auto", "norm, scaled embeddings"),
+    _NATS,
+    seeds=(1,),
+    own_rates=(1.0, 3.0),
 )
 STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
 STUDIES = (
