@@ -139,8 +139,13 @@ double automatic_scale(const Stream& stream) {
   return stream.reads_tokens && rms < large_embedding_rms ? std::min(1 / rms, 1e4) : 1;
 }
 
-// Adam moves each value by about its rate, which could turn a small alpha round. A curve that is to
-// bound its stream needs a tighter limit, or alpha shrinks until the curve is a straight line.
-double automatic_alpha_step(const Stream& stream) { return stream.zeroed_branches ? 0.005 : 0.1; }
+// Adam moves each value by about its rate, which could turn a small alpha round. All of a stream's
+// alphas move together, so a deep one can be switched off in its first steps and never recover.
+// With zeroed branches, alpha would shrink until the curve is straight and bounds nothing.
+double automatic_alpha_step(const Stream& stream) {
+  constexpr double least = 0.005, most = 0.1;
+  if (stream.zeroed_branches) return least;
+  return std::max(most / (growth(stream) * growth(stream)), least);
+}
 
 }  // namespace dyt::detail

@@ -151,6 +151,12 @@ TEST(Recipe, AutoBoundsABranchSoonerInADeeperLanguageModelAndKeepsTheSlope) {
   }
 }
 
+TEST(Recipe, AutoLetsAlphaMoveLessInADeeperStream) {
+  for (const auto& [depth, share] : {std::pair{2, 0.1}, {8, 0.1}, {32, 0.025}, {400, 0.005}}) {
+    EXPECT_NEAR(dyt::alpha_step({256, depth, true}), share, 1e-9);
+  }
+}
+
 TEST(Recipe, AutoNeverStartsALayerSaturatedOrAPostNormStackFading) {
   std::mt19937 random(0);
   std::uniform_real_distribution<double> exponent(-30, 8);
