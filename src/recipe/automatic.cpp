@@ -54,6 +54,13 @@ double token_level(const Stream& stream, bool opens) {
   return opens ? std::clamp(deep, roomy_level, bounding_level) : roomy_level;
 }
 
+// A tied head gives the input token a logit that grows with the width, and any head's first steps
+// grow so too. No norm dilutes them here. Alpha takes the cut, since it can soon grow back.
+double head_share(const Stream& stream) {
+  if (!stream.reads_tokens || stream.embedding_rms >= large_embedding_rms) return 1;
+  return std::min(512 / static_cast<double>(stream.width), 1.0);
+}
+
 // A norm lifts the faint tokens of a picture or a sound, a class token above all, far more than
 // the mean one. A larger output stands in for that. It falls with the width as the next layer's
 // gain rises, or attention would start sharp.
@@ -128,7 +135,8 @@ Start automatic_start(const Stream& stream, const Site& site) {
     const double expected = std::max(rms, opens || carries_stream(site.role) ? 1 : growth(stream));
     const double output = site.role == Role::final ? 1.2 : 1;
     const double level = token_level(stream, opens);
-    return {level / expected, output * (expected / rms / level)};
+    const double share = site.role == Role::final ? head_share(stream) : 1;
+    return {share * level / expected, output * (expected / rms / level)};
   }
   const Aim aim = signal_aim(stream, site.role);
   return {aim.level / rms, aim.output / aim.level};

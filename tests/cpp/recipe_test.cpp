@@ -157,6 +157,14 @@ TEST(Recipe, AutoLetsAlphaMoveLessInADeeperStream) {
   }
 }
 
+TEST(Recipe, AutoStartsAWideLanguageModelWithSmallLogits) {
+  for (const auto& [width, output] : {std::pair{64, 1.2}, {512, 1.2}, {2048, 0.3}}) {
+    const dyt::Site site{.role = Role::final, .input_rms = 1};
+    const auto start = dyt::starting_values(Recipe::automatic, {width, 2, true}, site);
+    EXPECT_NEAR(start.alpha * start.weight, output, 1e-9);
+  }
+}
+
 TEST(Recipe, AutoNeverStartsALayerSaturatedOrAPostNormStackFading) {
   std::mt19937 random(0);
   std::uniform_real_distribution<double> exponent(-30, 8);
