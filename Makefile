@@ -18,9 +18,8 @@ BUILD := build/venv
 
 .PHONY: demo test lint format docs bench sweep gpu-check clean
 
-# Status 3 is a poor verdict, which a slow machine may get in 3 minutes. The demo has still run.
 demo: .venv/dyt.stamp
-	.venv/bin/dyt convert sentence-transformers/all-MiniLM-L6-v2 -o build/demo --minutes 3 --overwrite || test $$? = 3
+	.venv/bin/dyt convert distilbert/distilgpt2 -o build/demo --minutes 0 --overwrite
 
 test: .venv/dev.stamp .venv/dyt.stamp
 	.venv/bin/cmake $(BUILD) -DDYT_TESTS=ON
