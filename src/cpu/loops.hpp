@@ -159,7 +159,7 @@ struct Loops {
           return du;
         };
         const Pair du{through(0), through(1)};
-        if constexpr (kShifted) row_dshift = Add(row_dshift, Add(du[0], du[1]));
+        if constexpr (kShifted) row_dshift = Add(Add(row_dshift, du[0]), du[1]);
         if constexpr (A == cpu::kAlongRows) {
           row_dweight = MulAdd(g[1], t[1], MulAdd(g[0], t[0], row_dweight));
           row_dbias = Add(row_dbias, Add(g[0], g[1]));
