@@ -58,9 +58,7 @@ def from_pretrained(
     """
     download = {name: options[name] for name in DOWNLOAD_OPTIONS if name in options}
     checkpoint = Checkpoint(os.fspath(path), download)
-    if not checkpoint.fetch("config.json") and (
-        adapter := checkpoint.read_json(peft_adapters.CONFIG)
-    ):
+    if adapter := checkpoint.read_json(peft_adapters.CONFIG):
         checkpoint = peft_adapters.base_of(checkpoint, adapter, options)
     settings = read_config(checkpoint.path, checkpoint.download)
     if KEY in settings:

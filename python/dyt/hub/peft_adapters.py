@@ -39,6 +39,10 @@ def mark_changed(model: nn.Module) -> None:
 
 def base_of(adapter: Checkpoint, settings: dict[str, Any], options: dict[str, Any]) -> Checkpoint:
     """The adapter's base model. `options` is changed so that loading it adds the adapter."""
+    if adapter.fetch("config.json"):
+        # Or the library may take the weights from the base that the adapter names, which has norms.
+        options.setdefault("adapter_kwargs", adapter_arguments(adapter.path))
+        return adapter
     if not (name := settings.get(BASE)) or name == _NO_BASE:
         raise ValueError(f"{adapter.path} names no base model: {_NO_BASE}")
     own = {key: options.pop(key) for key in ("revision", "subfolder") if key in options}

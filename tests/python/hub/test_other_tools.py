@@ -161,6 +161,16 @@ def test_a_model_that_was_calibrated_under_an_adapter_loads_after_the_merge(tmp_
     assert_same(dyt.from_pretrained(tmp_path), merged)
 
 
+def test_a_folder_with_weights_and_an_adapter_needs_no_other_base(saved, tmp_path):
+    model, folder = saved
+    tiny_llama().save_pretrained(tmp_path / "norms")
+    (tuned := with_lora(model)).save_pretrained(folder)
+    file = folder / "adapter_config.json"
+    named = {"base_model_name_or_path": str(tmp_path / "norms")}
+    file.write_text(json.dumps(json.loads(file.read_text()) | named))
+    assert_same(dyt.from_pretrained(folder), tuned)
+
+
 def test_missing_alphas_are_an_error_also_beside_an_adapter(saved):
     model, folder = saved
     weights = {key: x for key, x in model.state_dict().items() if not key.endswith("alpha")}
