@@ -114,6 +114,7 @@ bool rms_norm_is_right() {
   return true;
 }
 
+// NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): Google Benchmark owns what is registered.
 template <class T>
 void add_cases(const std::string& backend, dyt::Shape shape, const dyt::Executor* executor) {
   const std::string prefix = backend + "/" + dyt_dtype_name(dyt::dtype_of<T>) + "/" +
@@ -140,6 +141,7 @@ void add_cases(const std::string& backend, dyt::Shape shape, const dyt::Executor
         ->UseRealTime();
   }
 }
+// NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
 
 }  // namespace
 
