@@ -68,14 +68,19 @@ double lift(const Stream& stream) {
   return std::clamp(32 / std::sqrt(static_cast<double>(stream.width)), 1.0, 4.0);
 }
 
+// It also enlarges each branch's first steps, which compound in a deep stream until all saturates.
+double lifted_output(const Stream& stream) {
+  return std::max(lift(stream) / std::pow(growth(stream), 4), 1.0);
+}
+
 Aim signal_aim(const Stream& stream, Role role) {
   switch (role) {
     case Role::attention:
     case Role::mixer:
     case Role::feed_forward:
-      return {lift(stream) / 8 / growth(stream), lift(stream)};
+      return {lift(stream) / 8, lifted_output(stream)};
     case Role::final:
-      return {lift(stream) / 16 / growth(stream), lift(stream)};
+      return {lift(stream) / 16 / growth(stream), lifted_output(stream)};
     case Role::embedding:
     case Role::transition:
       return {lift(stream) / 8, std::sqrt(lift(stream))};

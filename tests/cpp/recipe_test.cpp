@@ -133,9 +133,12 @@ TEST(Recipe, AutoExpectsAnUnmeasuredStreamToGrowWithEachBranch) {
 }
 
 TEST(Recipe, AutoMakesRoomForADeeperStreamAndKeepsTheSlope) {
-  for (const bool reads_tokens : {false, true}) {
+  for (const auto& [width, reads_tokens] : {std::pair{1024, false}, {256, true}}) {
+    const dyt::Stream shallow{width, 8, reads_tokens};
     const auto at_depth = [&](std::int64_t depth) {
-      return dyt::starting_values(Recipe::automatic, {256, depth, reads_tokens}, {Role::final});
+      dyt::Stream stream = shallow;
+      stream.depth = depth;
+      return dyt::starting_values(Recipe::automatic, stream, {Role::final});
     };
     EXPECT_DOUBLE_EQ(at_depth(32).alpha, at_depth(8).alpha / 2);
     EXPECT_DOUBLE_EQ(at_depth(32).weight, at_depth(8).weight * 2);
@@ -148,6 +151,14 @@ TEST(Recipe, AutoBoundsABranchSoonerInADeeperLanguageModelAndKeepsTheSlope) {
         dyt::starting_values(Recipe::automatic, {256, depth, true}, {Role::attention});
     EXPECT_NEAR(start.alpha, alpha, 1e-9);
     EXPECT_NEAR(start.alpha * start.weight, 1, 1e-9);
+  }
+}
+
+TEST(Recipe, AutoLiftsANarrowModelsPicturesOnlyWhileItIsShallow) {
+  for (const auto& [depth, output] : {std::pair{2, 4.0}, {8, 4.0}, {16, 1.0}, {96, 1.0}}) {
+    const dyt::Site site{.role = Role::attention, .input_rms = 1};
+    const auto start = dyt::starting_values(Recipe::automatic, {64, depth, false}, site);
+    EXPECT_NEAR(start.alpha * start.weight, output, 1e-9);
   }
 }
 

@@ -1,6 +1,9 @@
 """A short training run on made-up text, whose entropy is known."""
 
+import math
+
 import pytest
+import timm
 import torch
 from model_zoo import from_transformers
 
@@ -61,6 +64,19 @@ def test_auto_trains_a_deep_model():
     loss, saturated = train("LlamaForCausalLM", "auto", RATE, 30, 4, sizes)
     assert loss < ENTROPY
     assert saturated < 0.1
+
+
+def test_a_deep_and_narrow_vit_survives_its_first_steps():
+    torch.manual_seed(0)
+    model = timm.models.VisionTransformer(28, 7, 1, 10, embed_dim=128, depth=12, num_heads=2)
+    pictures, labels = torch.randn(8, 1, 28, 28) + 0.5, torch.arange(8)
+    optimizer = torch.optim.AdamW(dyt.convert(model, pictures).parameters(), 1e-3)
+    for _ in range(4):
+        loss = torch.nn.functional.cross_entropy(model(pictures), labels)
+        assert loss < 2 * math.log(10)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def test_the_same_run_saturates_from_the_published_start():
