@@ -98,6 +98,7 @@ def _scaling(runs: list[Record]) -> Figure:
                 axes.plot(x, [np.median(each) for each in layers], "o-", ms=3, label=model)
                 axes.fill_between(x, [*map(min, layers)], [*map(max, layers)], alpha=0.15)
             axes.set(xscale="log", xlabel=size, title=title)
+            axes.set_yscale("linear" if key == "saturated" else "log")
             ticks = sorted({run[size] for run in series})
             axes.set_xticks(ticks, map(str, ticks))
             axes.minorticks_off()
