@@ -35,6 +35,7 @@ ARGUMENTS = {
     "studies/conversion/measure.py": "--results tiny",
     "studies/conversion/probe_cost.py": "--batches 1 --rounds 1",
     "studies/recipes/run.py": "--results tiny --width 16 --steps 2 --seeds 1",
+    "studies/recipes/scaling.py": "--results tiny --largest 128",
 }
 
 
@@ -61,6 +62,7 @@ DATA = {
     "/usr/share/datasets/fashion-mnist": _pictures,
     "wikitext-2-valid.txt": _sentences,
     "tinyshakespeare.txt": _sentences,
+    "gcide.txt": _sentences,
     "stsb-en-train.csv": _pairs,
     "stsb-en-dev.csv": _pairs,
 }
