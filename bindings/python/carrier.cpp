@@ -31,6 +31,7 @@ void bind_carrier(nb::module_ module) {
   module.attr("PLAIN") = int{DYT_CARRIER_PLAIN};
   module.attr("MEASURING") = int{DYT_CARRIER_MEASURING};
   module.attr("WIDE") = int{DYT_CARRIER_WIDE};
+  module.attr("SPARE_NEURONS") = int{DYT_CARRIER_SPARE_NEURONS};
 
   nb::class_<Settings>(module, "Settings")
       .def("__init__",
@@ -41,7 +42,6 @@ void bind_carrier(nb::module_ module) {
       .def_rw("slack", &Settings::slack)
       .def_rw("shift", &Settings::shift)
       .def_rw("ridge", &Settings::ridge)
-      .def_rw("first_weight", &Settings::first_weight)
       .def_rw("noise", &Settings::noise)
       .def_rw("compensator", &Settings::compensator)
       .def_rw("copy", &Settings::copy)
@@ -59,6 +59,12 @@ void bind_carrier(nb::module_ module) {
       .def_ro("shift", &Layer::shift)
       .def("stretch", [](Layer& self, const Settings& settings,
                          double factor) { self = carrier::stretched(settings, self, factor); })
+      .def("hinges",
+           [](const Layer& self) {
+             const auto [slopes, biases] = carrier::hinges(self);
+             return std::vector<std::vector<double>>{{slopes.begin(), slopes.end()},
+                                                     {biases.begin(), biases.end()}};
+           })
       .def("to_offsets",
            [](const Layer& self, nb::handle sigmas) {
              const std::span data = values<double>(sigmas, "sigmas");

@@ -59,7 +59,9 @@ void bind_recipe(nb::module_ module) {
   module.def("stream_scale", [](const std::string& recipe, const Stream& stream) {
     return stream_scale(recipe_named(recipe), stream);
   });
-  module.def("alpha_step", &alpha_step);
+  module.def("alpha_step", [](const Stream& stream, const std::string& role) {
+    return alpha_step(stream, {.role = named<Role>("role", dyt_role_name, role)});
+  });
   module.def("choose", [](const Stream& stream) {
     const Choice choice = choose_recipe(stream);
     return std::pair(std::string(dyt_recipe_name(static_cast<dyt_recipe>(choice.recipe))),

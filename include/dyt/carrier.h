@@ -18,10 +18,10 @@ extern "C" {
 typedef struct dyt_carrier_settings {
   double
       flatness; /* a usual signal spans 1 / flatness of the tanh: more is exact, and needs bits */
-  double slack; /* the factor by which a fitted alpha may stray from that, either way */
+  double
+      slack; /* the factor by which a fitted alpha may fall short of that; it may exceed it by 2 */
   double shift;
   double ridge; /* of the regression for the offset, as a share of its median diagonal entry */
-  double first_weight; /* of the error at each sequence's first token, such as a class token */
   double noise; /* added to the offset while fitting, as the spread of the slope's logarithm */
   /* The measuring form's spare channels hold offset + compensator * (a weighted sum of the
    * signal), and copy * offset. Both are 0 in the plain form. */
@@ -34,7 +34,8 @@ enum {
   DYT_CARRIER_PLAIN = 0,
   /* Gated blocks measure the error of the slope, and correct it. That needs float32 or float64. */
   DYT_CARRIER_MEASURING = 1,
-  /* The plain form for patches or frames, among which some have a far smaller sigma than most. */
+  /* The plain form for patches or frames, among which some have a far smaller sigma than most.
+   * Unlike the plain one, it uses all the bits of float32 if `dtype` has them. */
   DYT_CARRIER_WIDE = 2
 };
 
@@ -68,6 +69,14 @@ DYT_API dyt_status dyt_carrier_make_layer(const dyt_carrier_settings* settings, 
  * rounded as above. `factor` is finite. */
 DYT_API dyt_status dyt_carrier_stretch(const dyt_carrier_settings* settings, double factor,
                                        dyt_carrier_layer* layer);
+
+enum { DYT_CARRIER_SPARE_NEURONS = 6 };
+
+/* For the plain forms: neurons through which a feed-forward block sees the offset. Neuron i's input
+ * is slopes[i] * (the mean of the layer's output) + biases[i]. Each turns on at a higher offset
+ * than the last. Both arrays have DYT_CARRIER_SPARE_NEURONS entries. */
+DYT_API dyt_status dyt_carrier_hinges(const dyt_carrier_layer* layer, double* slopes,
+                                      double* biases);
 
 /* The offset for each sigma, if the signal is small. A sigma too small for the steepest point of
  * the curve gets an offset near that point. offsets may be sigmas itself. */

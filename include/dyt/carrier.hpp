@@ -2,6 +2,7 @@
 // carrier.h explains them, and states the errors and the thread safety.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
@@ -41,6 +42,16 @@ using Layer = dyt_carrier_layer;
 [[nodiscard]] inline Layer stretched(const Settings& settings, Layer layer, double factor) {
   check(dyt_carrier_stretch(&settings, factor, &layer));
   return layer;
+}
+
+struct Hinges {
+  std::array<double, DYT_CARRIER_SPARE_NEURONS> slopes, biases;
+};
+
+[[nodiscard]] inline Hinges hinges(const Layer& layer) {
+  Hinges result{};
+  check(dyt_carrier_hinges(&layer, result.slopes.data(), result.biases.data()));
+  return result;
 }
 
 [[nodiscard]] inline std::vector<double> offsets(const Layer& layer,

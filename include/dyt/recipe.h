@@ -78,7 +78,8 @@ DYT_API dyt_status dyt_recipe_stream_scale(dyt_recipe recipe, const dyt_stream* 
 
 /* The largest share of itself by which a step of training should move an alpha that
  * DYT_RECIPE_AUTO started. */
-DYT_API dyt_status dyt_recipe_alpha_step(const dyt_stream* stream, double* share);
+DYT_API dyt_status dyt_recipe_alpha_step(const dyt_stream* stream, const dyt_site* site,
+                                         double* share);
 
 /* The named recipe on which DYT_RECIPE_AUTO builds for this stream, and a sentence in static
  * memory that says why, and what it changes. Either output may be NULL. */

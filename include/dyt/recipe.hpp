@@ -72,12 +72,16 @@ inline dyt_stream view(const Stream& stream) {
           stream.zeroed_branches ? 1 : 0};
 }
 
+inline dyt_site view(const Site& site) {
+  return {sizeof(dyt_site), static_cast<dyt_role>(site.role), site.weight_is_fixed ? 1 : 0,
+          site.input_rms, site.position};
+}
+
 }  // namespace detail
 
 [[nodiscard]] inline Start starting_values(Recipe recipe, const Stream& stream, const Site& site) {
   const dyt_stream c_stream = detail::view(stream);
-  const dyt_site c_site{sizeof(dyt_site), static_cast<dyt_role>(site.role),
-                        site.weight_is_fixed ? 1 : 0, site.input_rms, site.position};
+  const dyt_site c_site = detail::view(site);
   dyt_start start{sizeof(dyt_start), 0, 0};
   check(dyt_recipe_start(static_cast<dyt_recipe>(recipe), &c_stream, &c_site, &start));
   return {start.alpha, start.weight};
@@ -94,10 +98,11 @@ inline dyt_stream view(const Stream& stream) {
   return scale;
 }
 
-[[nodiscard]] inline double alpha_step(const Stream& stream) {
+[[nodiscard]] inline double alpha_step(const Stream& stream, const Site& site) {
+  const dyt_site c_site = detail::view(site);
   const dyt_stream c_stream = detail::view(stream);
   double share = 0;
-  check(dyt_recipe_alpha_step(&c_stream, &share));
+  check(dyt_recipe_alpha_step(&c_stream, &c_site, &share));
   return share;
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <span>
 #include <vector>
@@ -41,18 +42,23 @@ dyt_status dyt_carrier_choose(dyt_dtype dtype, dyt_carrier_form form,
                                 .slack = dtype == DYT_BFLOAT16 ? 1.3 : 2,
                                 .shift = 1,
                                 .ridge = 0.2,
-                                .first_weight = 1,
                                 .noise = 0.07,
                                 .compensator = 0,
                                 .copy = 0};
+    const bool is_wide = dtype == DYT_FLOAT32 || dtype == DYT_FLOAT64;
     if (form == DYT_CARRIER_WIDE) {
       // The steepest slope is cosh(shift)^2 times the usual one.
       chosen.shift = 2;
-      chosen.first_weight = 4;
-      chosen.ridge = 0.1;
+      chosen.ridge = 0.04;
       chosen.noise = 0.03;
+      if (is_wide) {
+        // Attention often leaves a scale that has little to do with the old one. Only a far
+        // smaller alpha makes the old offset count for little.
+        chosen.flatness = 200;
+        chosen.slack = 16;
+      }
     } else if (form == DYT_CARRIER_MEASURING) {
-      if (dtype != DYT_FLOAT32 && dtype != DYT_FLOAT64) {
+      if (!is_wide) {
         reject("the measuring form needs float32 or float64: it reads the tanh's curvature");
       }
       chosen.flatness = 64;
@@ -130,7 +136,27 @@ dyt_status dyt_carrier_stretch(const dyt_carrier_settings* settings, double fact
     if (!(settings->slack >= 1)) reject("slack must be 1 or more, but is %g", settings->slack);
     if (!std::isfinite(factor)) reject("factor must be finite, but is %g", factor);
     const double slope = layer->alpha * layer->gain;
-    layer->alpha = rounded(layer->alpha * std::clamp(factor, 1 / settings->slack, settings->slack));
+    const double most = std::min(settings->slack, 2.0);  // Beyond that the curve's bend shows.
+    layer->alpha = rounded(layer->alpha * std::clamp(factor, 1 / settings->slack, most));
     layer->gain = rounded(slope / layer->alpha);
+  });
+}
+
+dyt_status dyt_carrier_hinges(const dyt_carrier_layer* layer, double* slopes, double* biases) {
+  return guarded([&] {
+    check_layer(layer);
+    check_present("slopes", slopes);
+    check_present("biases", biases);
+    // Points of the curve beside the shift, closest where most tokens are. The first is below all.
+    constexpr std::array<double, DYT_CARRIER_SPARE_NEURONS + 1> knots{-0.7, -0.2, 0.05, 0.3,
+                                                                      0.6,  1.1,  1.8};
+    constexpr double rise = 3;  // from one knot to the next: about the width of a GELU's bend
+    const auto output = [&](std::size_t i) {
+      return layer->gain * (std::tanh(layer->shift + knots.at(i)) - std::tanh(layer->shift));
+    };
+    for (std::size_t i = 0; i + 1 < knots.size(); ++i) {
+      slopes[i] = rise / (output(i + 1) - output(i));
+      biases[i] = -slopes[i] * output(i);
+    }
   });
 }

@@ -80,10 +80,10 @@ dyt_status dyt_recipe_stream_scale(dyt_recipe recipe, const dyt_stream* stream, 
   });
 }
 
-dyt_status dyt_recipe_alpha_step(const dyt_stream* stream, double* share) {
+dyt_status dyt_recipe_alpha_step(const dyt_stream* stream, const dyt_site* site, double* share) {
   return guarded([&] {
     if (share == nullptr) reject("share is NULL");
-    *share = automatic_alpha_step(checked(stream));
+    *share = automatic_alpha_step(checked(stream), checked(site).role);
   });
 }
 

@@ -29,8 +29,8 @@ constexpr double shallow = 8;  // branches
 // A language model's stream grows up to tenfold in its first steps, as it learns how common each
 // token is. Once the final tanh saturates, no gradient gets back to undo that.
 constexpr double roomy_level = 0.1;
-// Branches that start at zero spare the stream that jump. They go with high rates, as under Muon,
-// where it grows steadily instead, and the curve must bound what it hands on as a norm would.
+// A branch that is handed more writes more, so the curve must bound its input as a norm would.
+// Branches that start at zero spare the stream that jump, and its final layer needs no more room.
 constexpr double bounding_level = 0.3;
 
 constexpr double query_key_level = 0.5;
@@ -46,12 +46,8 @@ bool opens_branch(Role role) {
   return role == Role::attention || role == Role::mixer || role == Role::feed_forward;
 }
 
-// A branch that is handed more writes more, which compounds with depth until the final tanh
-// saturates. So the deeper the stream, the sooner the curve must bound a branch's input.
 double token_level(const Stream& stream, bool opens) {
-  if (stream.zeroed_branches) return bounding_level;
-  const double deep = roomy_level * static_cast<double>(stream.depth) / shallow;
-  return opens ? std::clamp(deep, roomy_level, bounding_level) : roomy_level;
+  return opens || stream.zeroed_branches ? bounding_level : roomy_level;
 }
 
 // A tied head gives the input token a logit that grows with the width, and any head's first steps
@@ -68,8 +64,14 @@ double lift(const Stream& stream) {
   return std::clamp(32 / std::sqrt(static_cast<double>(stream.width)), 1.0, 4.0);
 }
 
-// It also enlarges each branch's first steps, which compound in a deep stream until all saturates.
-double lifted_output(const Stream& stream) {
+// It also enlarges each branch's first steps. Those pull partly one way, and would saturate a
+// deep stream, so the branches share it. A share of 1 / depth would slow their learning too much.
+double branch_output(const Stream& stream) {
+  const double share = 2 / std::max(static_cast<double>(stream.depth), 2.0);
+  return std::max(lift(stream) * std::pow(share, 0.75), std::sqrt(share));
+}
+
+double final_output(const Stream& stream) {
   return std::max(lift(stream) / std::pow(growth(stream), 4), 1.0);
 }
 
@@ -78,9 +80,9 @@ Aim signal_aim(const Stream& stream, Role role) {
     case Role::attention:
     case Role::mixer:
     case Role::feed_forward:
-      return {lift(stream) / 8, lifted_output(stream)};
+      return {lift(stream) / 8, branch_output(stream)};
     case Role::final:
-      return {lift(stream) / 16 / growth(stream), lifted_output(stream)};
+      return {lift(stream) / 16 / growth(stream), final_output(stream)};
     case Role::embedding:
     case Role::transition:
       return {lift(stream) / 8, std::sqrt(lift(stream))};
@@ -154,11 +156,15 @@ double automatic_scale(const Stream& stream) {
 
 // Adam moves each value by about its rate, which could turn a small alpha round. All of a stream's
 // alphas move together, so a deep one can be switched off in its first steps and never recover.
-// With zeroed branches, alpha would shrink until the curve is straight and bounds nothing.
-double automatic_alpha_step(const Stream& stream) {
-  constexpr double least = 0.005, most = 0.1;
-  if (stream.zeroed_branches) return least;
-  return std::max(most / (growth(stream) * growth(stream)), least);
+double automatic_alpha_step(const Stream& stream, Role role) {
+  constexpr double held = 1e-4, slow = 0.003, free = 0.1;
+  // A language model would shrink the alpha of each branch that is no use yet, for good.
+  if (stream.reads_tokens && opens_branch(role)) return held;
+  // A falling final alpha lets a deep stream grow until the others saturate.
+  if (stream.reads_tokens && role == Role::final) {
+    return growth(stream) > 1 && head_share(stream) == 1 ? held : slow;
+  }
+  return stream.zeroed_branches ? slow : std::max(free / std::pow(growth(stream), 2), slow);
 }
 
 }  // namespace dyt::detail

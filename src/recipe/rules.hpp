@@ -11,7 +11,7 @@ double named_scale(Recipe recipe, const Stream& stream);
 Choice automatic_choice(const Stream& stream);
 Start automatic_start(const Stream& stream, const Site& site);
 double automatic_scale(const Stream& stream);
-double automatic_alpha_step(const Stream& stream);
+double automatic_alpha_step(const Stream& stream, Role role);
 
 // A start whose slope at 0, alpha * weight, is 1.
 constexpr Start unit_slope(double alpha, const Site& site) {

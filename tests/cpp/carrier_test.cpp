@@ -83,6 +83,29 @@ TEST(Carrier, SmallerSpreadsGetALargerCompensator) {
   EXPECT_DOUBLE_EQ(compensator(1), 4 * compensator(2));
 }
 
+TEST(Carrier, HingesTurnOnOneAfterAnotherAsSigmaGrows) {
+  for (const dyt_carrier_form form : {DYT_CARRIER_PLAIN, DYT_CARRIER_WIDE}) {
+    const carrier::Layer layer = carrier::make_layer(carrier::choose(DYT_FLOAT32, form), 2, 1);
+    const carrier::Hinges hinges = carrier::hinges(layer);
+    std::vector<int> counts;
+    for (const double offset :
+         carrier::offsets(layer, std::vector{0.6, 1.0, 1.3, 2.2, 4.0, 99.0})) {
+      int& on = counts.emplace_back(0);
+      for (std::size_t i = 0; i < hinges.slopes.size(); ++i) {
+        on += hinges.slopes.at(i) * output(layer, offset) + hinges.biases.at(i) > 0 ? 1 : 0;
+      }
+    }
+    EXPECT_EQ(counts, (std::vector{1, 2, 3, 4, 5, 6}));
+  }
+}
+
+TEST(Carrier, AlphaMayFallFurtherThanItMayRise) {
+  const carrier::Settings settings = carrier::choose(DYT_FLOAT32, DYT_CARRIER_WIDE);
+  const carrier::Layer layer = carrier::make_layer(settings, 1, 1);
+  EXPECT_EQ(carrier::stretched(settings, layer, 100).alpha, 2 * layer.alpha);
+  EXPECT_EQ(carrier::stretched(settings, layer, -1).alpha, layer.alpha / 16);
+}
+
 TEST(Carrier, ANarrowerTypeGetsASmallerOffset) {
   EXPECT_LT(carrier::choose(DYT_BFLOAT16).flatness, carrier::choose(DYT_FLOAT16).flatness);
 }

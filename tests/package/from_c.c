@@ -38,7 +38,7 @@ static void layouts_are_frozen(void) {
   ENDS_WITH(dyt_cuda_stream, handle, 8, 16);
   ENDS_WITH(dyt_quantization, zero_point, 4, 8);
   ENDS_WITH(dyt_int8_table, values, 0, 256);
-  ENDS_WITH(dyt_carrier_settings, copy, 56, 64);
+  ENDS_WITH(dyt_carrier_settings, copy, 48, 56);
   ENDS_WITH(dyt_carrier_layer, shift, 16, 24);
   ENDS_WITH(dyt_activity, squared_deviations, 32, 40);
   ENDS_WITH(dyt_curve_summary, sigma_max, 72, 80);
@@ -106,6 +106,8 @@ static void the_int8_layer_runs(void) {
 static void the_carrier_has_its_rules(void) {
   dyt_carrier_settings settings;
   dyt_carrier_layer layer;
+  double slopes[DYT_CARRIER_SPARE_NEURONS];
+  double biases[DYT_CARRIER_SPARE_NEURONS];
   const double eigenvalues[2] = {16, 1}, sigmas[2] = {1, 2};
   const float signal[2] = {2, -2}, probe[2] = {0.25F, -0.25F};
   double scales[2], offsets[2], exact;
@@ -114,6 +116,7 @@ static void the_carrier_has_its_rules(void) {
   SUCCEEDS(dyt_carrier_balance(2, scales, &settings));
   SUCCEEDS(dyt_carrier_make_layer(&settings, 1, 1, &layer));
   SUCCEEDS(dyt_carrier_stretch(&settings, 1, &layer));
+  SUCCEEDS(dyt_carrier_hinges(&layer, slopes, biases));
   SUCCEEDS(dyt_carrier_offsets(&layer, 2, sigmas, offsets));
   SUCCEEDS(dyt_carrier_token_offsets(&layer, 1, 2, signal, probe, &sigmas[1], &exact, NULL));
   EXPECT(scales[0] == 0.5 && offsets[0] * offsets[0] < 0.1 && offsets[1] > 10);
@@ -128,7 +131,7 @@ static void recipes_give_the_published_values(void) {
   double scale = 0;
   SUCCEEDS(dyt_recipe_choose(&stream, &chosen, NULL));
   SUCCEEDS(dyt_recipe_start(chosen, &stream, &site, &start));
-  SUCCEEDS(dyt_recipe_alpha_step(&stream, &scale));
+  SUCCEEDS(dyt_recipe_alpha_step(&stream, &site, &scale));
   SUCCEEDS(dyt_recipe_stream_scale(chosen, &stream, &scale));
   EXPECT(chosen == DYT_RECIPE_LLM && near(start.alpha, 0.8) && start.weight == 1 && scale == 64);
 }

@@ -3,13 +3,13 @@ from torch import Tensor
 PLAIN: int
 MEASURING: int
 WIDE: int
+SPARE_NEURONS: int
 
 class Settings:
     flatness: float
     slack: float
     shift: float
     ridge: float
-    first_weight: float
     noise: float
     compensator: float
     copy: float
@@ -25,6 +25,7 @@ class Layer:
     @property
     def shift(self) -> float: ...
     def stretch(self, settings: Settings, factor: float, /) -> None: ...
+    def hinges(self) -> list[list[float]]: ...
     def to_offsets(self, sigmas: Tensor, /) -> None: ...
     def token_offsets(self, signal: Tensor, probe: Tensor, sigmas: Tensor, /) -> list[float]: ...
 

@@ -16,6 +16,7 @@ from dyt.cli.models import Subject, choose_device, load
 from dyt.cli.progress import say
 from dyt.cli.reading import Found, read
 from dyt.data.datasets import Dataset, Inputs, Labelled, Media, RunningText, Texts
+from dyt.post_training.products import fast_products
 
 # Tokens and pictures in a batch. On a CPU many small steps teach more than a few large ones.
 _CPU_BATCH = (512, 4)
@@ -108,6 +109,9 @@ class _WithDecoder(Dataset):
     def stream(self, seed: int) -> Iterator[Inputs]:
         return (with_decoder(self._model, inputs) for inputs in self._dataset.stream(seed))
 
+    def epoch(self, seed: int) -> Iterator[Inputs]:
+        return (with_decoder(self._model, inputs) for inputs in self._dataset.epoch(seed))
+
     def held_out(self) -> list[Labelled]:
         return list(map(self._complete, self._dataset.held_out()))
 
@@ -121,11 +125,12 @@ class _WithDecoder(Dataset):
 def with_decoder(model: Any, inputs: Inputs) -> Inputs:
     """Gives a decoder something to read: the text itself, or the model's own transcript."""
     if "input_ids" not in inputs:
-        written = model.generate(
-            **sent_to(model, inputs),
-            max_new_tokens=_TRANSCRIPT_TOKENS,
-            return_dict_in_generate=True,
-        )
+        with fast_products(model):
+            written = model.generate(
+                **sent_to(model, inputs),
+                max_new_tokens=_TRANSCRIPT_TOKENS,
+                return_dict_in_generate=True,
+            )
         return {**inputs, "decoder_input_ids": written["sequences"].cpu()}
     ids = inputs["input_ids"]
     start = getattr(model.config, "decoder_start_token_id", None) or 0

@@ -75,6 +75,11 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def name_of(operator: Any) -> str:
+    """Without its overload, and the same for its in-place form."""
+    return str(operator.name()).removeprefix("aten::").partition(".")[0].removesuffix("_")
+
+
 def schema_of(operator: Any) -> Any:
     """None for a higher-order operator."""
     return getattr(operator, "_schema", None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import random
 import re
 from abc import ABC, abstractmethod
@@ -55,6 +56,10 @@ class Dataset(ABC):
 
     def once(self) -> Iterator[Inputs]:
         return (batch.inputs for batch in self.everything())
+
+    def epoch(self, seed: int) -> Iterator[Inputs]:
+        """The start of `stream`. With pictures and sound it ends before they repeat."""
+        return self.stream(seed)
 
 
 def split(items: Iterable[str], most: int, what: str) -> tuple[list[str], list[str]]:
@@ -249,6 +254,10 @@ class Media(Dataset):
 
     def stream(self, seed: int) -> Iterator[Inputs]:
         return map(self._load, groups(epochs(self._split()[0], seed), self._size))
+
+    def epoch(self, seed: int) -> Iterator[Inputs]:
+        count = math.ceil(len(self._split()[0]) / self._size)
+        return itertools.islice(self.stream(seed), count)
 
     def held_out(self) -> list[Labelled]:
         return list(self._named(shuffled(self._split()[1])[:_HELD_OUT_FILES]))

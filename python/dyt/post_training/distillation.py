@@ -189,7 +189,8 @@ class Distiller:
 
     @torch.no_grad()
     def _validate(self) -> Tensor:
-        return torch.tensor([float(self._objective.exact_error(b)) for b in self._validation])
+        with self._objective.products():
+            return torch.tensor([float(self._objective.exact_error(b)) for b in self._validation])
 
     @torch.no_grad()
     def _choose_rate(self) -> float:
@@ -203,7 +204,7 @@ class Distiller:
             started, last = time.monotonic(), self.position
             if (batch := next(batches, None)) is None:
                 return
-            with torch.enable_grad():
+            with torch.enable_grad(), self._objective.products():
                 loss = torch.add(*self._objective.errors(batch))
                 loss.backward()
                 share = min((last.steps + 1) / _WARMUP_STEPS, 1, (1 - last.done) / _DECAY_SHARE)

@@ -16,6 +16,7 @@ from dyt.analysis.outputs import Output, Pooling, divergence, read_output
 from dyt.analysis.padding import Padding
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
 from dyt.layer import DyT
+from dyt.post_training.products import fast_products
 from dyt.surgery.carried import layouts_in
 
 Loss = Callable[[Any, Any], Tensor]
@@ -51,6 +52,10 @@ class Objective:
         self._heads = heads if loss is None and len(heads) == 2 else []
         self._counts = torch.full([heads[0].out_features if heads else 0], 0.1)
         self._random = torch.Generator().manual_seed(0)
+
+    def products(self) -> contextlib.AbstractContextManager[object]:
+        """For both passes. Other models have fast products from autocast."""
+        return fast_products(self._student) if self._is_carried else contextlib.nullcontext()
 
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """That of the output, and the mean of the layers'. The loss is their sum."""
@@ -103,9 +108,12 @@ class Objective:
             return divergence(ours.values, wanted)[ours.real].mean()
         error = _relative_error(ours.values, wanted, ours.real.flatten())
         if ours.kind == "states":
-            pooled = ours.pooled(self._pooling)
-            cosine = torch.cosine_similarity(pooled, theirs.pooled(self._pooling).to(pooled.device))
-            return error + 2 * (1 - cosine).mean()
+            # With a carrier, what helps the mean of the tokens can harm a class token.
+            poolings: list[Pooling] = ["first"] if self._is_carried else []
+            for pooling in (self._pooling, *poolings):
+                pooled = ours.pooled(pooling)
+                cosine = torch.cosine_similarity(pooled, theirs.pooled(pooling).to(pooled.device))
+                error = error + 2 * (1 - cosine).mean()
         return error
 
     @contextlib.contextmanager

@@ -37,7 +37,7 @@ class StreamLayout(TypedDict):
     eps: float
     readers: list[Weights]
     writers: list[Weights]
-    gates: dict[str, list[Weights]]  # by a measuring writer's weight: the layers that feed it
+    gates: dict[str, list[Weights]]  # by the weight of a writer with spare neurons: what feeds it
     entrance: str | None
 
 

@@ -264,7 +264,7 @@ class _Planner:
             position = self._found.tracer.positions.get(norm.module, 0)
             is_fixed = not (is_free or takes_gain)
             alpha, size = core.start(self._recipe, stream, norm.role, is_fixed, rms, position)
-            step = core.alpha_step(stream) if self._recipe == "auto" else None
+            step = core.alpha_step(stream, norm.role) if self._recipe == "auto" else None
         start, gain = size if is_free else None, size if takes_gain else 1.0
         return Row(norm.name, norm.kind, norm.role, alpha, start, None, norm, gain, step)
 

@@ -18,10 +18,11 @@ from dyt.cli.progress import say
 from dyt.cli.workspace import FITTED, Workspace
 from dyt.common.files import flush
 from dyt.data.sampling import LENGTH
+from dyt.post_training.carrier.data import MAX_BATCHES
 
 # The fit has about four unknowns for each channel of the stream, at each layer.
 _TOKENS_A_CHANNEL, _MAX_TOKENS = 24, 65_536
-_MEDIA_BATCHES, _FEWEST_BATCHES = 32, 3
+_FEWEST_BATCHES = 3
 _BATCH = 4  # rows of the model's own text
 
 
@@ -29,7 +30,7 @@ def carrier_batches(
     subject: Subject, stream: Iterator[Batch], own_text: OwnText | None
 ) -> list[Batch]:
     if subject.modality != "text":
-        return list(itertools.islice(stream, _MEDIA_BATCHES))
+        return list(itertools.islice(stream, MAX_BATCHES))
     width = subject.model.get_input_embeddings().embedding_dim
     tokens = min(_TOKENS_A_CHANNEL * width, _MAX_TOKENS)
     if own_text:

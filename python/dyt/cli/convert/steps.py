@@ -183,7 +183,7 @@ class Conversion:
         batches: Sequence[Mapping[str, Any]] = self._batches
         if self._may_carry:
             batches = carrying.carrier_batches(
-                self.subject, self.dataset.stream(self._seed), self._own_text()
+                self.subject, self.dataset.epoch(self._seed), self._own_text()
             )
         with stage("Fitting each DyT") as update:
             model = dyt.calibrate(

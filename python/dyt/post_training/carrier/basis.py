@@ -16,7 +16,7 @@ from dyt.surgery.carried import REFERENCE
 # The measuring form's other spare channels.
 COMPENSATOR, COPY = REFERENCE + 1, REFERENCE + 2
 # Its largest directions, which come first, are squared one by one.
-TOP = 4
+TOP = carrier.SPARE_NEURONS - 2
 
 
 @dataclass
@@ -26,19 +26,20 @@ class Basis:
     encode: Tensor
     decode: Tensor
     direction: Tensor
-    # For the measuring form: each principal direction's spread, and the mean and the variance of
-    # each gated block's neurons.
-    spreads: Tensor | None = None
+    spreads: Tensor | None = None  # of each principal direction, in the measuring form
     sigmas: dict[Stage, float] = field(default_factory=dict)  # the median at each
+    # The mean and the variance of each feed-forward block's neurons.
     neurons: dict[Writer, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 def choose_basis(
     model: nn.Module, stream: Stream, samples: Sequence[Sample], settings: carrier.Settings
 ) -> Basis:
-    moment, sigmas = torch.zeros(()), {}
-    for stage, x, sigma, _ in _observe(model, stream, samples):
+    moment, sigmas, neurons = torch.zeros(()), {}, {}
+    for stage, x, sigma, stops in _observe(model, stream, samples):
         sigmas[stage] = float(sigma.median())
+        for writer in [writer for writer in stage.writers if writer.block][:1]:
+            neurons[writer] = _mean_and_variance(writer, stops)
         moment = moment + (x.T @ x).double() / (len(x) * sigmas[stage] ** 2 * len(stream.stages))
     if not moment.isfinite().all():
         refuse("its activations are NaN or infinite on these batches")
@@ -46,23 +47,28 @@ def choose_basis(
     eigenvalues, directions = torch.linalg.eigh(moment - float(stream.is_centred))
     eigenvalues, directions = eigenvalues.flip(0), directions.flip(1)
     if not settings.copy:
-        return replace(_plain_basis(eigenvalues[:-1], directions[:, :-1]), sigmas=sigmas)
+        basis = _plain_basis(eigenvalues[:-1], directions[:, :-1])
+        return replace(basis, sigmas=sigmas, neurons=neurons)
 
     directions = directions[:, :REFERENCE]
-    fourth, second, neurons = torch.zeros(()), torch.zeros(()), {}
-    for stage, x, sigma, stops in _observe(model, stream, samples):
+    fourth, second = torch.zeros(()), torch.zeros(())
+    for stage, x, sigma, _ in _observe(model, stream, samples):
         squares = (x @ directions.float() / sigma[:, None]).double().square()
         fourth = fourth + (squares * sigma[:, None] / sigmas[stage]).square().mean(dim=0)
         second = second + squares.mean(dim=0)
-        for writer in [writer for writer in stage.writers if writer.gate][:1]:
-            values = torch.cat([stop.features([writer])[stop.real] for stop in stops])
-            neurons[writer] = values.mean(dim=0), values.var(dim=0)
     spreads = (fourth / second).nan_to_num().sqrt()
     spreads, order = spreads.clamp(min=spreads.median() / 4).sort(descending=True)
     settings.balance(spreads[TOP:].tolist())
     basis = _measuring_basis(spreads, directions[:, order], settings)
-    basis.sigmas, basis.neurons = sigmas, neurons
-    return basis
+    return replace(basis, sigmas=sigmas, neurons=neurons)
+
+
+def _mean_and_variance(writer: Writer, stops: list[Stop]) -> tuple[Tensor, Tensor]:
+    parts = [(stop.trust.square(), stop.features([writer])[stop.real]) for stop in stops]
+    total = torch.cat([weights for weights, _ in parts]).sum()
+    mean = torch.stack([weights @ x for weights, x in parts]).sum(dim=0) / total
+    squares = torch.stack([weights @ (x - mean).square() for weights, x in parts])
+    return mean, squares.sum(dim=0) / total
 
 
 def _observe(

@@ -75,9 +75,14 @@ def _carry(
     dtype: torch.dtype,
     progress: Callable[[int], None],
 ) -> None:
-    settings = {stream: _settings(stream, dtype) for stream in streams}
+    forms = {stream: _form(stream, streams, dtype) for stream in streams}
+    settings = {stream: _settings(forms[stream], dtype) for stream in streams}
     data = arrange(model, streams, batches)
-    bases = {s: choose_basis(model, s, data.statistics, settings[s]) for s in streams}
+    for stream in (stream for stream in streams if forms[stream] == carrier.PLAIN):
+        for writer in (writer for stage in stream.stages for writer in stage.writers):
+            # GPT-2 and its kin gain nothing from spare neurons, and so keep them all.
+            writer.block = writer.block if writer.block and writer.block.up else None
+    bases = {s: choose_basis(model, s, data[s].statistics, settings[s]) for s in streams}
     with _without_dropped_directions(bases):
         trials = trials_for(model, model, _example(model, batches[0]))
 
@@ -88,8 +93,8 @@ def _carry(
     layers = {n.name: _blank_layer(n, settings[s].shift) for s in streams for n in s.replaced}
     replace_norms(model, layers)
     # The plain form for float32 is the one for float16.
-    is_measuring = any(each.copy for each in settings.values())
-    narrowest = "float32" if is_measuring else "bfloat16" if dtype == torch.bfloat16 else "float16"
+    is_wide = dtype.itemsize > 2 and set(forms.values()) != {carrier.PLAIN}
+    narrowest = "float32" if is_wide else "bfloat16" if dtype == torch.bfloat16 else "float16"
     layouts = [_layout(model, stream, basis) for stream, basis in bases.items()]
     layout: carried.Layout = {"dtype": narrowest, "streams": layouts}
     carried.attach(model, layout, {n.name: n.module for s in streams for n in s.replaced})
@@ -104,7 +109,8 @@ def _carry(
         }
         _require_exact(model, trials)
         for stream, basis in bases.items():
-            for stage in Fit(model, stream, basis, settings[stream]).run(data.samples, data.usual):
+            samples, usual, _ = data[stream]
+            for stage in Fit(model, stream, basis, settings[stream]).run(samples, usual):
                 for norm in stage.norms:
                     exact.pop(norm).remove()
                     progress(len(layers) - len(exact))
@@ -124,9 +130,13 @@ def _example(model: nn.Module, batch: Batch) -> Batch:
     return few
 
 
-def _settings(stream: Stream, dtype: torch.dtype) -> carrier.Settings:
-    form = carrier.PLAIN if stream.entrance is None else carrier.WIDE
-    form = carrier.MEASURING if dtype.itemsize > 2 and meter.has_room(stream) else form
+def _form(stream: Stream, streams: list[Stream], dtype: torch.dtype) -> int:
+    if dtype.itemsize > 2 and meter.has_room(stream):
+        return carrier.MEASURING
+    return carrier.PLAIN if all(each.entrance is None for each in streams) else carrier.WIDE
+
+
+def _settings(form: int, dtype: torch.dtype) -> carrier.Settings:
     return carrier.Settings(torch.empty(1, dtype=dtype, device="cpu"), form)
 
 
@@ -190,7 +200,7 @@ def _layout(model: nn.Module, stream: Stream, basis: Basis) -> carried.StreamLay
             "bias": names[linear.offsets] if has_bias else None,
         }
 
-    gates = {w: w.gate for w in basis.neurons if w.gate}
+    blocks = {w: w.block for w in basis.neurons if w.block}
     return {
         "norms": [norm.name for norm in stream.replaced],
         "kept": [stage.norms[0].name for stage in stream.stages if stage.is_kept],
@@ -200,9 +210,7 @@ def _layout(model: nn.Module, stream: Stream, basis: Basis) -> carried.StreamLay
         "eps": stream.norms[0].eps,
         "readers": [named(reader) for each in stream.readers.values() for reader, _ in each],
         "writers": [named(writer.linear) for stage in stream.stages for writer in stage.writers],
-        "gates": {
-            named(w.linear)["weight"]: [named(g.gate), named(g.up)] for w, g in gates.items()
-        },
+        "gates": {named(w.linear)["weight"]: list(map(named, b.layers)) for w, b in blocks.items()},
         "entrance": None if stream.entrance is None else paths[stream.entrance],
     }
 

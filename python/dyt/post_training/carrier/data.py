@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, looking, run_watched
 from dyt.analysis.checking import guessing
 from dyt.analysis.padding import Padding
+from dyt.post_training.carrier.importance import trust
 from dyt.post_training.carrier.passes import Passes, Sample
 from dyt.post_training.carrier.streams import Stream
 
 MAX_BATCHES = 128
 # The fit holds a few activations of each token, so this bounds its memory.
 _MAX_TOKENS = 98_304
+_MAX_VALUES = 768 * _MAX_TOKENS  # A narrower model gets more.
 _USUAL_TOKENS = 4096
 _LONGEST = 2048
 # For each kind of added text: its length, and how many of the user's tokens call for one of its.
@@ -39,29 +41,31 @@ class _Text(NamedTuple):
     positions: int  # the most that the model takes, or 0 if unknown
 
 
-def arrange(model: nn.Module, streams: list[Stream], batches: list[Batch]) -> Data:
+def arrange(model: nn.Module, streams: list[Stream], batches: list[Batch]) -> dict[Stream, Data]:
     padding = Padding(model, {norm.module: norm for stream in streams for norm in stream.norms})
-    samples, total = [], 0
+    most = max(_MAX_TOKENS, _MAX_VALUES // max(stream.width for stream in streams))
+    with_entrance = [stream for stream in streams if stream.entrance is not None]
+    samples, counts, total = [], dict.fromkeys(streams, 0.0), 0
     for batch in batches:
-        sample, real = Sample(batch, {}), padding.of(batch)
+        sample = Sample(batch, {}, trust(model, with_entrance, batch) if with_entrance else {})
+        real = padding.of(batch)
         for stream in streams:
             with looking(model), Passes(model, stream, [sample]).stages() as stages:
                 (stop,) = next(stages)
                 shape, indices = tuple(stop.stream.shape[:-1]), list(stop.inputs.items())
             if (flags := real((stream.norms[0].module, 0), shape)) is not None:
                 sample.real[stream] = flags
-            total += torch.Size(shape).numel()
+            total += len(stop.trust)
+            counts[stream] += float(stop.trust.square().sum() / stop.trust.max().square())
         samples.append(sample)
-        if total >= _MAX_TOKENS:
+        if total >= most:
             break
-    stride = math.ceil(total / _USUAL_TOKENS)
-    usual = samples[::stride]
-    samples = [*usual, *(sample for i, sample in enumerate(samples) if i % stride)]
-
+    data = {stream: _usual_first(samples, count) for stream, count in counts.items()}
     tables = [(ids, writer.linear.matrix.shape[1]) for writer, ids in indices]
     text = _text_in(model, batch, tables)
     if text is None or any(sample.batch.keys() - _WITH_TEXT != {text.key} for sample in samples):
-        return Data(samples, len(usual), usual)
+        return data
+    samples, count, usual = data[streams[0]]
     added: list[Sample] = []
     for rows in _more_text(text, samples, streams[0]):
         with guessing(), looking(model):  # A model may take only one length.
@@ -75,7 +79,15 @@ def arrange(model: nn.Module, streams: list[Stream], batches: list[Batch]) -> Da
     longest = max(samples + added, key=lambda sample: sample.batch[text.key].shape[1])
     is_seen = any(s.batch[text.key].shape[1] == longest.batch[text.key].shape[1] for s in usual)
     far = [] if is_seen else [Sample({text.key: longest.batch[text.key][:2]}, {})]
-    return Data(samples + added, len(usual), usual + firsts + far)
+    return dict.fromkeys(streams, Data(samples + added, count, usual + firsts + far))
+
+
+def _usual_first(samples: list[Sample], tokens: float) -> Data:
+    """`tokens` counts each by its weight, as a share of the greatest."""
+    stride = math.ceil(tokens / _USUAL_TOKENS)
+    usual = samples[::stride]
+    others = [sample for i, sample in enumerate(samples) if i % stride]
+    return Data(usual + others, len(usual), usual)
 
 
 def _text_in(model: nn.Module, batch: Batch, tables: list[tuple[Tensor, int]]) -> _Text | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core import carrier
-from dyt.post_training.carrier import meter
+from dyt.post_training.carrier import meter, spares
 from dyt.post_training.carrier.basis import Basis
 from dyt.post_training.carrier.passes import Passes, Sample, Stop
 from dyt.post_training.carrier.regression import Regression
@@ -29,7 +29,7 @@ class Fit:
         self._gram = (basis.decode.T @ basis.decode).float()
         self._direction = basis.direction.float()
         self._random = torch.Generator().manual_seed(0)
-        self._neurons = {writer: meter.choose_neurons(writer, basis) for writer in basis.neurons}
+        self._neurons = {writer: spares.free_neurons(writer, basis) for writer in basis.neurons}
 
     def run(self, samples: Sequence[Sample], usual: int) -> Iterator[Stage]:
         """Yields each stage once its DyTs are set. The first `usual` samples give the medians."""
@@ -71,7 +71,7 @@ class Fit:
         sigma = float(sigmas.median())
         if not self._settings.copy:
             spread = float(signal.square().mean(dim=1).median().sqrt())
-        elif previous and not any(writer.gate for writer in stage.writers):
+        elif previous and not any(writer.block for writer in stage.writers):
             # Only a gated block can rescale the offset for another alpha.
             spread = 1 / (self._settings.flatness * previous.alpha)
         else:
@@ -96,8 +96,11 @@ class Fit:
             dyt.start_at(layer.alpha, layer.gain)
             dyt.bias.fill_(-layer.gain * math.tanh(layer.shift))
             for writer, neurons in self._neurons.items():
-                if writer.gate and writer.gate.norm is norm.module:
-                    meter.wire(writer, neurons, self._basis, layer, self._settings)
+                if writer.block and writer.block.norm is norm.module:
+                    if self._settings.copy:
+                        meter.wire(writer, neurons, self._basis, layer, self._settings)
+                    else:
+                        spares.wire(writer, neurons, layer)
 
     def _fit_tables(self, tables: list[Writer], stops: list[Stop], layer: carrier.Layer) -> None:
         """Each row gets the offset that is missing on average beside rows of the other tables."""
@@ -124,14 +127,15 @@ class Fit:
     ) -> None:
         """A ridge regression from the writers' inputs to the offset that is still missing.
 
-        No writer sees the offset itself, but the next alpha multiplies it. So alpha is fitted too,
+        Attention does not see the offset, but the next alpha multiplies it. So alpha is fitted too,
         and decides how much of a token's old scale carries over.
         """
         sizes = [writer.linear.matrix.shape[1] for writer in writers]
         prior = self._gram.new_zeros(sum(sizes))
-        if gated := next((writer for writer in writers if writer in self._neurons), None):
-            part = prior.split(sizes)[writers.index(gated)]
-            part[self._neurons[gated]] = meter.correction(before, layer).to(prior)
+        seeing = next((writer for writer in writers if writer in self._neurons), None)
+        if seeing and self._settings.copy:
+            part = prior.split(sizes)[writers.index(seeing)]
+            part[self._neurons[seeing]] = meter.correction(before, layer).to(prior)
         # Attention cannot tell a token with massive activations from those that attend to it.
         is_blind = not self._settings.copy and sum(sizes) <= self._stream.width
         massive = _MASSIVE * math.cosh(layer.shift) ** 2 / (layer.alpha * layer.gain)
@@ -139,15 +143,12 @@ class Fit:
         for stop in stops:
             offset, signal, sigma, probe = self._split(stop.rows())
             needed = layer.token_offsets(signal.cpu(), probe.cpu(), sigma.double().cpu())
-            trust = (massive / sigma).clamp(min=float(not is_blind), max=1)
-            weights = stop.stream.new_ones(stop.stream.shape[:-1])
-            weights[..., 0] = self._settings.first_weight
-            trust *= weights.flatten()[stop.real]
+            trust = stop.trust * (massive / sigma).clamp(min=float(not is_blind), max=1)
             missing = offset.new_tensor(needed) - offset
             regression.add(stop.features(writers)[stop.real], offset, missing, trust)
         solution = regression.solve(self._settings.ridge)
         alpha, slope = layer.alpha, layer.alpha * layer.gain
-        layer.stretch(self._settings, 1 if gated else 1 + solution.best_share)
+        layer.stretch(self._settings, 1 if seeing and self._settings.copy else 1 + solution.share)
         weights = solution.weights(layer.alpha / alpha - 1) * (alpha / layer.alpha)
         row, constant = weights[:-1], weights[-1]
         constant += _offset_to_divide(layer, math.log(layer.alpha * layer.gain / slope))  # rounding

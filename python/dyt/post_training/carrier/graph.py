@@ -23,7 +23,7 @@ from dyt.analysis.regions import ParameterMap
 from dyt.analysis.snapshot import leaving_no_mark
 from dyt.common.modes import unfused
 from dyt.common.tensors import tensors_in
-from dyt.common.torch_internals import TorchDispatchMode
+from dyt.common.torch_internals import TorchDispatchMode, name_of
 
 _PASSING = {
     *("alias", "clone", "contiguous", "detach", "dropout", "expand", "flatten", "index"),
@@ -85,10 +85,6 @@ class Graph:
     uses: Counter[Slot] = field(default_factory=Counter)
     # For each norm, the modules that were running, outermost first, and each one's first input.
     callers: dict[nn.Module, list[tuple[nn.Module, Node | None]]] = field(default_factory=dict)
-
-
-def name_of(operator: Any) -> str:
-    return str(operator.name()).removeprefix("aten::").partition(".")[0].removesuffix("_")
 
 
 def lookup_in(name: str, args: tuple[Any, ...]) -> tuple[Tensor, Tensor] | None:

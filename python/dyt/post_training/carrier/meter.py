@@ -21,34 +21,23 @@ from dyt.post_training.carrier.basis import COMPENSATOR, COPY, TOP, Basis
 from dyt.post_training.carrier.streams import Stream, Writer
 from dyt.surgery.carried import REFERENCE
 
-NEURONS = TOP + 2
+NEURONS = carrier.SPARE_NEURONS
 _NARROWEST = 64
 # SiLU and GELU are x for a large gate, and x / 2 for a small one.
 _LARGE, _SMALL = 1e4, 1e-4
 
 
 def has_room(stream: Stream) -> bool:
-    """Whether the stream has gated blocks, and is wide enough to spare the channels and neurons."""
-    sizes = [w.linear.matrix.shape[1] for stage in stream.stages for w in stage.writers if w.gate]
-    return bool(sizes) and min(stream.width, *sizes) >= _NARROWEST
-
-
-def choose_neurons(writer: Writer, basis: Basis) -> Tensor:
-    """Frees the least used neurons, and puts what they wrote on average into the bias."""
-    mean, variance = basis.neurons[writer]
-    matrix = writer.linear.matrix
-    written = (basis.decode.to(matrix) @ matrix).square().sum(dim=0)
-    chosen = (variance * written).topk(NEURONS, largest=False).indices
-    writer.linear.offsets.add_(matrix[:, chosen] @ mean[chosen].to(matrix))
-    matrix[:, chosen] = 0
-    return chosen
+    """Whether the stream has gated blocks, and is wide enough to spare the channels."""
+    gated = [bool(w.block.up) for stage in stream.stages for w in stage.writers if w.block]
+    return bool(gated) and all(gated) and stream.width >= _NARROWEST
 
 
 def wire(
     writer: Writer, neurons: Tensor, basis: Basis, layer: carrier.Layer, settings: carrier.Settings
 ) -> None:
     """All but the last neuron then sum to the error's square. The last gives alpha * offset."""
-    assert writer.gate is not None
+    assert writer.block is not None
     assert basis.spreads is not None
     spreads, width, t = basis.spreads, len(basis.direction), math.tanh(layer.shift)
     # Each has a column for each channel, and one for the bias.
@@ -68,7 +57,7 @@ def wire(
     gate[-1, -1] = _LARGE
     up[-1, COPY - 1] = 1 / (_LARGE * layer.gain * (1 - t * t) * settings.copy)
 
-    for linear, rows in ((writer.gate.gate, gate), (writer.gate.up, up)):
+    for linear, rows in zip(writer.block.layers, (gate, up), strict=True):
         linear.matrix[neurons] = rows[:, :-1].to(linear.matrix)
         linear.offsets[neurons] = rows[:, -1].to(linear.matrix)
 

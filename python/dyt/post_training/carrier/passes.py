@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,9 +15,9 @@ from dyt.analysis.batches import Batch, Call, device_of, run, watching
 from dyt.analysis.products import operands_of
 from dyt.common.modes import unfused
 from dyt.common.tensors import storage_of
-from dyt.common.torch_internals import TorchDispatchMode
-from dyt.post_training.carrier.graph import lookup_in, name_of
-from dyt.post_training.carrier.streams import Stream, Writer, refuse
+from dyt.common.torch_internals import TorchDispatchMode, name_of
+from dyt.post_training.carrier.graph import lookup_in
+from dyt.post_training.carrier.streams import Stage, Stream, Writer, refuse
 from dyt.post_training.lockstep import Pass
 from dyt.post_training.products import fast_products
 
@@ -25,6 +25,7 @@ from dyt.post_training.products import fast_products
 class Sample(NamedTuple):
     batch: Batch
     real: dict[Stream, Tensor]  # for each stream that has padding, a flag for each token
+    trust: Mapping[Stage, Tensor] = {}  # where it was measured, a factor on each token's error
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Stop:
     norm: nn.Module
     stream: Tensor  # the norm's input itself, so a write to it goes on with the pass
     real: Tensor | slice  # the tokens that are not padding
+    trust: Tensor  # a factor on the error of each of those
     inputs: dict[Writer, Tensor] = field(default_factory=dict)  # indices, for a table
 
     def rows(self) -> Tensor:
@@ -60,7 +62,7 @@ class Passes:
     ) -> None:
         self._model, self._stream = model, stream
         stages = [stage for stage in stream.stages if not (skips_kept and stage.is_kept)]
-        self._norms = [model.get_submodule(stage.norms[0].name) for stage in stages]
+        self._norms = {model.get_submodule(stage.norms[0].name): stage for stage in stages}
         writers = (writer for stage in stages for writer in stage.writers)
         # Weights are written in place while the passes wait, so their storages stay the same.
         self._writers = {storage_of(w.linear.weight.values): w for w in writers}
@@ -96,7 +98,9 @@ class Passes:
             real = sample.real.get(self._stream)
             if real is not None and len(real) != x.shape[:-1].numel():
                 refuse("the number of tokens changes along the stream")
-            pause(Stop(call[0], x, slice(None) if real is None else real.to(x.device), inputs))
+            chosen = slice(None) if real is None else real.to(x.device)
+            trust = sample.trust.get(self._norms[call[0]], torch.ones(x.shape[:-1].numel()))
+            pause(Stop(call[0], x, chosen, trust.to(x.device)[chosen], inputs))
 
         keeping = _KeepingInputs(self._writers, inputs)
         with watching(self._norms, see), fast_products(self._model), keeping:

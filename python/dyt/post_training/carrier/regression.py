@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from dyt.post_training.carrier.streams import refuse
 _BLOCK = 512
 # The sums are made in float32, whose rounding must not outweigh the ridge on a huge feature.
 _ROUNDING = 1e-5
+# Each change of alpha uses up some of its slack, so it must be worth this share of the error.
+_NEARLY_BEST = 0.03
 
 
 class Solution(NamedTuple):
@@ -19,7 +22,7 @@ class Solution(NamedTuple):
 
     for_target: Tensor
     for_offset: Tensor
-    best_share: float
+    share: float  # the nearest to 0 whose squared error is nearly the least
 
     def weights(self, share: float) -> Tensor:
         return self.for_target - share * self.for_offset
@@ -52,7 +55,12 @@ class Regression:
         if failed or not solution.isfinite().all():
             refuse("its activations are NaN, infinite or huge on these batches")
         # What the features leave unexplained of the offset's square, and of offset * target.
-        square, product = self._sums[-2:, -2] - solution[:, 0] @ right
+        square, product = (self._sums[-2:, -2] - solution[:, 0] @ right).tolist()
+        share = 0.0
+        if square > 0:
+            least = float(self._sums[-1, -1] - solution[:, 1] @ right[:, 1]) - product**2 / square
+            leeway = math.sqrt(_NEARLY_BEST * max(least, 0) / square)
+            share = math.copysign(max(abs(product / square) - leeway, 0), product)
         for_offset, for_target = solution.T.to(self._prior)
         for_target[:-1] += self._prior
-        return Solution(for_target, for_offset, float(product / square) if square > 0 else 0.0)
+        return Solution(for_target, for_offset, share)

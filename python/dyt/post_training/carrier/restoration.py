@@ -17,7 +17,7 @@ from dyt.surgery.carried import StreamLayout, matrix_of, transform
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# A measuring neuron writes the offset alone, so less than this share of it is left after decoding.
+# A spare neuron writes the offset alone, so less than this share of it is left after decoding.
 _ONLY_OFFSET = 1e-3
 
 
@@ -25,9 +25,9 @@ def restore_norms(model: Model) -> Model:
     """Puts the norms back into a model that `dyt.calibrate` converted with `method="carrier"`.
 
     The result is an ordinary model again, which you can fine-tune, cast, give adapters or new
-    tokens, and convert once more. It computes what the original did, less the few directions and
-    neurons that a model with RMSNorm or gated blocks gave up. Its weights are not the original's:
-    each norm's weight and bias stay in the layers that read it, and the output layer stays untied.
+    tokens, and convert once more. It computes what the original did, less the few neurons that it
+    gave up, and with RMSNorm a few directions. Its weights are not the original's: each
+    norm's weight and bias stay in the layers that read it, and the output layer stays untied.
 
     Args:
         model: It is changed in place. It may have been saved and loaded since the conversion.
@@ -74,9 +74,9 @@ def _restore_stream(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Modu
             bias = model.get_parameter(weights["bias"])[None]
             transform(bias, decode.T, out=bias)
         for feeder in stream["gates"].get(weights["weight"], ()):
-            measuring = (columns @ encode.T.to(columns)).norm(dim=1) < _ONLY_OFFSET * before
-            matrix_of(model, feeder)[measuring] = 0
-            model.get_parameter(str(feeder["bias"]))[measuring] = 0
+            spare = (columns @ encode.T.to(columns)).norm(dim=1) < _ONLY_OFFSET * before
+            matrix_of(model, feeder)[spare] = 0
+            model.get_parameter(str(feeder["bias"]))[spare] = 0
     for weights in stream["readers"]:
         transform(matrix_of(model, weights), encode, out=matrix_of(model, weights))
 

@@ -27,8 +27,8 @@ def change_basis(stream: Stream, basis: Basis) -> None:
     for stage in stream.stages[1:]:
         own_bias(stage.writers[0].linear)
     for writer in basis.neurons:
-        assert writer.gate is not None
-        for linear in (writer.linear, writer.gate.gate, writer.gate.up):
+        assert writer.block is not None
+        for linear in (writer.linear, *writer.block.layers):
             own_bias(linear)
 
 

@@ -10,8 +10,14 @@ from torch import nn
 
 from dyt.analysis.batches import Batch
 from dyt.analysis.norms import Norm
-from dyt.post_training.carrier.graph import Graph, Linear, Node, Slot, Value, trace
+from dyt.post_training.carrier.graph import Graph, Linear, Node, Slot, trace
 from dyt.surgery.added_bias import takes_bias
+
+_FEWEST_NEURONS = 64
+_ELEMENTWISE = {
+    *("gelu", "relu", "silu", "sigmoid", "tanh", "erf"),
+    *("add", "mul", "pow", "square", "scale"),
+}
 
 
 class Unsuitable(ValueError):
@@ -27,19 +33,23 @@ class Term(NamedTuple):
     is_swapped: bool = False
 
 
-class Gate(NamedTuple):
-    """A feed-forward block whose neurons are activation(gate(x)) * up(x)."""
+class Block(NamedTuple):
+    """A feed-forward block whose neurons are activation(first(x)), times up(x) if it is gated."""
 
-    gate: Linear
-    up: Linear
+    first: Linear
+    up: Linear | None
     norm: nn.Module
+
+    @property
+    def layers(self) -> list[Linear]:
+        return [self.first, self.up] if self.up else [self.first]
 
 
 @dataclass(eq=False)
 class Writer:
     linear: Linear
     term: Term
-    gate: Gate | None = None
+    block: Block | None = None  # if it ends one that can spare some neurons
 
 
 @dataclass(eq=False)
@@ -138,8 +148,8 @@ class _Finder:
             if stage.is_kept and (stage is stream.stages[0] or len(stage.norms) > 1):
                 refuse(f"{stage.norms[0].name} cannot stay: it is first, or shares its input")
             for writer in stage.writers:
-                if writer.gate and self._norms[writer.gate.norm] in kept:
-                    writer.gate = None
+                if writer.block and self._norms[writer.block.norm] in kept:
+                    writer.block = None
 
     def _describe(self, node: Node) -> str:
         return f"`{node.operation}` in {self._names[node.caller]}"
@@ -201,7 +211,10 @@ class _Finder:
     def _writer(self, term: Term) -> Writer:
         if term.node.operation != "linear":
             refuse(f"{self._describe(term.node)} writes to the stream, and is no linear layer")
-        return Writer(self._own(term.node, needs_bias=True), term, _gate_of(term.node.inputs[0]))
+        linear, neurons = self._own(term.node, needs_bias=True), term.node.inputs[0].node
+        block = _gated_block(neurons) or _plain_block(neurons)
+        has_room = block and len(block.first.matrix) == linear.matrix.shape[1] >= _FEWEST_NEURONS
+        return Writer(linear, term, block if has_room else None)
 
     def _find_readers(self, node: Node) -> None:
         norm, stream = self._norms[node.caller], self._stream_at[node.inputs[0].node]
@@ -232,17 +245,34 @@ def _can_have_bias(linear: Linear) -> bool:
     return linear.bias is not None or takes_bias(linear.weight.module)
 
 
-def _gate_of(neurons: Value) -> Gate | None:
-    factors = [value.node for value in neurons.node.inputs]
-    if neurons.node.operation != "mul" or len(factors) != 2:
+def _plain_block(neurons: Node) -> Block | None:
+    """The activation may be written out, as GPT-2's is."""
+    steps, sources = {neurons}, [neurons]
+    while inner := [node for node in sources if node.operation in _ELEMENTWISE]:
+        sources = [node for node in sources if node not in inner]
+        sources += [value.node for node in inner for value in node.inputs]
+        steps.update(sources)
+    first = sources[0]
+    if set(sources) != {first} or first is neurons or not (first.linear and first.inputs):
+        return None
+    is_private = all(steps.issuperset(node.readers) for node in steps - {neurons})
+    norm = first.inputs[0].node
+    if norm.operation == "norm" and is_private and len(neurons.readers) == 1:
+        return Block(first.linear, None, norm.caller) if _can_have_bias(first.linear) else None
+    return None
+
+
+def _gated_block(neurons: Node) -> Block | None:
+    factors = [value.node for value in neurons.inputs]
+    if neurons.operation != "mul" or len(factors) != 2:
         return None
     for activation, up in (factors, factors[::-1]):
         if activation.operation in ("silu", "gelu"):
             gate = activation.inputs[0].node
             if gate.linear and up.linear and gate.inputs and gate.inputs == up.inputs:
                 norm = gate.inputs[0].node
-                is_private = all(len(n.readers) == 1 for n in (gate, activation, up, neurons.node))
+                is_private = all(len(n.readers) == 1 for n in (gate, activation, up, neurons))
                 has_biases = _can_have_bias(gate.linear) and _can_have_bias(up.linear)
                 if norm.operation == "norm" and is_private and has_biases:
-                    return Gate(gate.linear, up.linear, norm.caller)
+                    return Block(gate.linear, up.linear, norm.caller)
     return None
