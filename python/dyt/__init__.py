@@ -13,6 +13,7 @@ from dyt.post_training.distillation import distill
 from dyt.post_training.evaluation import evaluate
 from dyt.post_training.probing import probe
 from dyt.report.training_figures import plot_alphas, plot_curves
+from dyt.surgery.adoption import adopt
 from dyt.training.conversion import convert
 from dyt.training.decay import exempt_from_decay, param_groups
 from dyt.training.diagnosis import check
@@ -24,6 +25,7 @@ __all__ = [
     "DyT",
     "Monitor",
     "__version__",
+    "adopt",
     "backend",
     "calibrate",
     "check",

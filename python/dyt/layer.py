@@ -69,6 +69,12 @@ def _one_like(alpha: Tensor) -> Tensor:
     return torch.ones((), dtype=alpha.dtype, device=alpha.device)
 
 
+def _in_format(x: Tensor, memory_format: str) -> Tensor:
+    if memory_format == "channels_last":
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    return x.contiguous()
+
+
 def _is_in_strict_load() -> bool:
     """`load_state_dict` tells every module that it is strict, so its own argument is read."""
     code = nn.Module.load_state_dict.__code__
@@ -101,6 +107,8 @@ class DyT(nn.Module):
     Attributes:
         alpha_step: The largest share of itself by which an optimizer's step moves alpha, or None
             for no limit. The recipe "auto" sets it.
+        memory_format: With `channels_first`, "channels_last" or "contiguous" for an output in that
+            format, or None for the input's. In a norm's place it is the one that the norm gave.
 
     Raises:
         TypeError: `normalized_shape` is not an int or a sequence of ints.
@@ -153,6 +161,7 @@ class DyT(nn.Module):
         self.channels_first = bool(channels_first)
         self.squash = squash
         self.narrows_dtype = False
+        self.memory_format: str | None = None
         self.eps = eps
         for name, shape, present in (
             ("alpha", (1,), True),
@@ -177,7 +186,8 @@ class DyT(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Older pickles lack these.
-        super().__setstate__({"init_shift": None, "narrows_dtype": False, **state})
+        older = {"init_shift": None, "narrows_dtype": False, "memory_format": None}
+        super().__setstate__(older | state)
         self.eps, self.alpha_step = state["eps"], state.get("alpha_step")
 
     def start_at(self, alpha: float, weight: float = 1.0) -> None:
@@ -210,6 +220,8 @@ class DyT(nn.Module):
         state = self.__dict__
         form = (state["normalized_shape"], state["channels_first"], state["squash"])
         own = state[PARAMETERS]
+        if state["memory_format"] is not None:
+            x = _in_format(x, state["memory_format"])
         # Parametrisations, pruning and FSDP move parameters out of the dictionary, and tracers
         # watch the attributes.
         if (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import math
@@ -59,35 +60,53 @@ class Recogniser:
 
     def __call__(self, module: nn.Module, rank: int | None = None) -> Behaviour | None:
         """Returns None unless `module` normalises. `rank` is that of its real input, if known."""
-        if not _could_be_norm(module):
+        if not could_be_norm(module):
             return None
-        key = (_fingerprint(module), rank)
+        key = (fingerprint(module), rank)
         if key not in self._known:
-            with (
-                torch.device("cpu"),
-                torch.no_grad(),
-                torch.autocast("cpu", enabled=False),
-                torch.random.fork_rng(devices=[]),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")
-                torch.default_generator.manual_seed(0)
+            with on_a_side_bench():
                 self._known[key] = _recognise(module, rank)
         return self._known[key]
 
 
-def narrows_dtype(norm: nn.Module, shape: Shape) -> bool:
-    """Whether a norm with float16 weights returns float16 for a float32 input, as T5's does."""
-    if not _could_be_norm(norm):
-        return False
+@contextlib.contextmanager
+def on_a_side_bench() -> Iterator[None]:
+    """For test runs of a copy: on the CPU, seeded, silent, and free of the caller's modes."""
     with (
         torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        twin = _randomised_copy(norm)
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def memory_format(norm: nn.Module, shape: Shape) -> str | None:
+    """The format in which a norm hands on every image; None if that follows the input's."""
+    if len(shape) != 1 or not could_be_norm(norm):
+        return None
+    with on_a_side_bench():
+        twin, x = randomised_copy(norm), torch.randn(2, *shape, 3, 5, dtype=torch.float32)
+        outputs = [_run(twin, x), _run(twin, x.contiguous(memory_format=torch.channels_last))]
+    for name, kind in (
+        ("channels_last", torch.channels_last),
+        ("contiguous", torch.contiguous_format),
+    ):
+        if all(y is not None and y.is_contiguous(memory_format=kind) for y in outputs):
+            return name
+    return None
+
+
+def narrows_dtype(norm: nn.Module, shape: Shape) -> bool:
+    """Whether a norm with float16 weights returns float16 for a float32 input, as T5's does."""
+    if not could_be_norm(norm):
+        return False
+    with on_a_side_bench():
+        twin = randomised_copy(norm)
         own = parameters_of(twin)
         own.update({name: p.half() for name, p in own.items() if p is not None})
         try:
@@ -97,7 +116,7 @@ def narrows_dtype(norm: nn.Module, shape: Shape) -> bool:
     return isinstance(y, Tensor) and y.dtype == torch.float16
 
 
-def _could_be_norm(module: nn.Module) -> bool:
+def could_be_norm(module: nn.Module) -> bool:
     if isinstance(module, (*_NEVER_NORMS, torch.jit.ScriptModule)):
         return False
     for tensor in _tensors(module):
@@ -115,7 +134,7 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
     yield from module.buffers()
 
 
-def _fingerprint(module: nn.Module) -> tuple[object, ...]:
+def fingerprint(module: nn.Module) -> tuple[object, ...]:
     def describe(value: object) -> Hashable:
         if isinstance(value, (bool, int, float, str, tuple, list, torch.dtype, type(None))):
             return repr(value)
@@ -123,10 +142,10 @@ def _fingerprint(module: nn.Module) -> tuple[object, ...]:
 
     settings = tuple((k, describe(v)) for k, v in vars(module).items() if not k.startswith("_"))
     shapes = tuple((name, p.shape) for name, p in module.named_parameters())
-    return type(module), settings, shapes, tuple(map(_fingerprint, module.children()))
+    return type(module), settings, shapes, tuple(map(fingerprint, module.children()))
 
 
-def _randomised_copy(module: nn.Module) -> nn.Module:
+def randomised_copy(module: nn.Module) -> nn.Module:
     """A CPU copy with random parameters and no hooks.
 
     Default values would hide `1 + weight` and the bias.
@@ -153,7 +172,7 @@ def _randomised_copy(module: nn.Module) -> nn.Module:
     state[PARAMETERS] = {k: p if p is None else random(p) for k, p in parameters_of(module).items()}
     state[BUFFERS] = {k: b if b is None else constant(b) for k, b in buffers_of(module).items()}
     state[CHILDREN] = {
-        k: m if m is None else _randomised_copy(m) for k, m in children_of(module).items()
+        k: m if m is None else randomised_copy(m) for k, m in children_of(module).items()
     }
     return twin
 
@@ -197,7 +216,7 @@ def _probes(shape: Shape, rank: int | None) -> Iterator[tuple[bool, Tensor]]:
 
 
 def _recognise(module: nn.Module, rank: int | None) -> Behaviour | None:
-    twin = _randomised_copy(module)
+    twin = randomised_copy(module)
     for base, kind in _TORCH_KINDS.items():
         if isinstance(module, base):
             return _describe_torch_norm(twin, base, kind)

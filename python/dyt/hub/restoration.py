@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dyt.analysis.norms import nearest_parameter
-from dyt.analysis.recognition import Recogniser, narrows_dtype
+from dyt.analysis.recognition import Recogniser
 from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.checkpoint import Checkpoint, Stored
 from dyt.hub.description import KEY, VERSION, Record, describe, map_strings, names_in, renamed
@@ -19,7 +19,7 @@ from dyt.surgery import carried, carrier_guard, embedding_scale
 from dyt.surgery.added_bias import add_bias, takes_bias
 from dyt.surgery.called_norms import has_called_norms, lift_calls, put_back_calls
 from dyt.surgery.fold_guards import mark_folded
-from dyt.surgery.replacement import swap
+from dyt.surgery.replacement import copy_habits, swap
 from dyt.surgery.scaled_parameters import Place, add_parameter_scale
 from dyt.surgery.scaled_tables import add_scales
 
@@ -192,8 +192,7 @@ def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
     )
     layer.start_at(entry["init_alpha"], entry["init_weight"])
     layer.alpha_step = entry.get("alpha_step")
-    narrows = norm.narrows_dtype if isinstance(norm, DyT) else None
-    layer.narrows_dtype = narrows or narrows_dtype(norm, layer.normalized_shape)
+    copy_habits(norm, layer)
     return layer.train(norm.training)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dyt.analysis.norms import Norm
-from dyt.analysis.recognition import narrows_dtype
+from dyt.analysis.recognition import memory_format, narrows_dtype
 from dyt.common.torch_internals import CALL_HOOKS, children_of, is_fsdp_managed
 from dyt.layer import DyT
 
@@ -33,7 +33,7 @@ def make_dyt(norm: Norm, *, alpha: float, squash: str = "tanh", bias: bool | Non
         dtype=norm.dtype,
     )
     layer.start_at(alpha)  # set apart: a fitted alpha may be as small as an eps
-    layer.narrows_dtype = narrows_dtype(norm.module, norm.normalized_shape)
+    copy_habits(norm.module, layer)
     own = list(norm.module.parameters())
     layer.requires_grad_(any(p.requires_grad for p in own) if own else _trains(norm))
     with torch.no_grad():
@@ -43,6 +43,16 @@ def make_dyt(norm: Norm, *, alpha: float, squash: str = "tanh", bias: bool | Non
                 parameter.copy_(getattr(norm, name))
                 parameter.requires_grad_(norm.module.get_parameter(source).requires_grad)
     return layer.train(norm.module.training)
+
+
+def copy_habits(norm: nn.Module, layer: DyT) -> None:
+    """Has the layer hand on the dtype and the memory format that the norm did."""
+    if isinstance(norm, DyT):
+        layer.narrows_dtype, layer.memory_format = norm.narrows_dtype, norm.memory_format
+        return
+    layer.narrows_dtype = narrows_dtype(norm, layer.normalized_shape)
+    if layer.channels_first:
+        layer.memory_format = memory_format(norm, layer.normalized_shape)
 
 
 def _trains(norm: Norm) -> bool:

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from model_zoo import GATED, QK, STEM, first_tensor
 from model_zoo_signal import SIGNAL_MODELS
 from model_zoo_text import TEXT_MODELS
@@ -93,3 +94,16 @@ def test_the_converted_model_gets_gradients_and_survives_saving(specimen, tmp_pa
     assert type(restored) is type(model)
     torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(run(restored, specimen), run(model, specimen), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("given", [torch.contiguous_format, torch.channels_last])
+def test_a_convnext_hands_on_the_memory_format_that_its_norms_did(given, tmp_path):
+    config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])
+    model, x = transformers.ConvNextModel(config), torch.randn(2, 3, 16, 16).to(memory_format=given)
+
+    def strides(model):
+        return [states.stride() for states in model(x, output_hidden_states=True).hidden_states]
+
+    wanted = strides(model)
+    dyt.convert(model).save_pretrained(tmp_path)
+    assert strides(model) == strides(dyt.from_pretrained(tmp_path)) == wanted
