@@ -158,13 +158,16 @@ double automatic_scale(const Stream& stream) {
 // alphas move together, so a deep one can be switched off in its first steps and never recover.
 double automatic_alpha_step(const Stream& stream, Role role) {
   constexpr double held = 1e-4, slow = 0.003, free = 0.1;
+  // With zeroed branches, alpha would shrink until the curve is straight and bounds nothing. But it
+  // has to give way a little, as the stream grows fast at the high rates that go with them.
+  if (stream.zeroed_branches) return 0.005;
   // A language model would shrink the alpha of each branch that is no use yet, for good.
   if (stream.reads_tokens && opens_branch(role)) return held;
   // A falling final alpha lets a deep stream grow until the others saturate.
   if (stream.reads_tokens && role == Role::final) {
     return growth(stream) > 1 && head_share(stream) == 1 ? held : slow;
   }
-  return stream.zeroed_branches ? slow : std::max(free / std::pow(growth(stream), 2), slow);
+  return std::max(free / std::pow(growth(stream), 2), slow);
 }
 
 }  // namespace dyt::detail

@@ -6,6 +6,9 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from dyt.common.torch_internals import is_exporting, is_in_forward_mode, is_transformed
+from dyt.ops.fusable import fusable_tanh
+
 # (normalized_shape, channels_first, squash)
 Form = tuple[tuple[int, ...], bool, str]
 # Of x, alpha, weight, bias and shift.
@@ -29,6 +32,14 @@ SQUASHES: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "isru": _isru,
 }
+
+
+def _is_for_inductor(u: Tensor) -> bool:
+    """Whether it is being compiled for the CPU, with no exporter or transform that knows tanh."""
+    if not torch.compiler.is_dynamo_compiling() or type(u) is not Tensor or u.is_nested:
+        return False
+    is_plain = not (is_exporting() or is_transformed() or is_in_forward_mode())
+    return is_plain and u.is_cpu and u.dtype == torch.float32
 
 
 def formula(
@@ -55,7 +66,11 @@ def formula(
     u = x.to(real) * alpha.to(real).reshape(())
     if shift is not None:
         u = u + shift.to(real).reshape(())
-    y = SQUASHES[squash](u)
+    y = (
+        fusable_tanh(u, x.dtype)
+        if squash == "tanh" and _is_for_inductor(u)
+        else SQUASHES[squash](u)
+    )
     if weight is not None:
         y = y * per_channel(weight)
     if bias is not None:

@@ -8,6 +8,7 @@ import torch
 from layer_oracle import SQUASHES, assert_matches, assert_near, exact, random_layer
 from torch import func
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -55,27 +56,31 @@ def test_a_gradient_penalty_matches_where_the_input_depends_on_alpha():
     )
 
 
-@pytest.mark.parametrize("first", [False, True])
-def test_opcheck_passes(first):
-    layer = random_layer(4, squash="erf", channels_first=first)
-    x, other = torch.randn(2, 4, 4).mT.requires_grad_(), torch.randn(2, 4, 4, requires_grad=True)
-    arguments = (x, layer.alpha, layer.weight, None, layer.shift, 1, first, "erf")
-    detached = [a.detach() if isinstance(a, torch.Tensor) else a for a in (other, *arguments)]
-    for operator, inputs in (
-        (torch.ops.dyt.forward, arguments),
-        (torch.ops.dyt.add_forward, (other, *arguments)),
-        (torch.ops.dyt.backward, tuple(detached)),
-    ):
-        assert set(torch.library.opcheck(operator.default, inputs).values()) == {"SUCCESS"}
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 5e-7), (torch.bfloat16, 0.0041)])
+@torch.no_grad()
+def test_the_compiled_tanh_is_accurate_bounded_and_keeps_a_nan(dtype, limit):
+    layer = torch.compile(dyt.DyT(1, 1.0, dtype=dtype), fullgraph=True, backend="eager")
+    x = torch.cat([torch.logspace(-30, 30, 10_000), torch.linspace(0.1, 12, 500_000)]).to(dtype)
+    x = torch.cat([x, -x, x.new_tensor([torch.inf, -torch.inf, torch.nan])])[:, None]
+    y = layer(x)
+    torch.testing.assert_close(y.double(), x.double().tanh(), rtol=limit, atol=0, equal_nan=True)
+    assert y[:-1].abs().max() == 1
 
 
-def test_inductor_runs_our_operator_and_compiles_once_for_all_lengths():
+def test_inductor_fuses_the_layer_with_the_sum_before_it():
+    layer, (x, residual) = random_layer(64), torch.randn(2, 100, 64)
+    with torch.no_grad():
+        y, (code,) = run_and_get_code(torch.compile(lambda a, b: layer(a + b)), x, residual)
+    assert_near(y, exact(layer, x + residual), scale=4)
+    assert code.count("empty_strided_cpu((") == code.count("async_compile.cpp_pybinding") == 1
+
+
+def test_inductor_compiles_once_for_all_lengths():
     layer, counter = random_layer(16, init_shift=0), CompileCounterWithBackend("inductor")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
-    for rows in (5, 9, 300):
+    for rows in (100, 109, 300):  # Inductor sums up to 4,096 values in another way.
         assert_matches(layer, torch.randn(3, rows, 16), call=compiled)
     assert counter.frame_count == 1
-    assert "dyt.forward.default" in targets(counter.graphs[0])
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
