@@ -16,6 +16,7 @@ nav:
   - Guides:
       - guides/train-from-scratch.md
       - guides/monitor-training.md
+      - guides/adopt.md
       - guides/convert-a-trained-model.md
       - guides/carry-the-scale.md
       - guides/your-data.md

@@ -29,8 +29,8 @@ constexpr double shallow = 8;  // branches
 // A language model's stream grows up to tenfold in its first steps, as it learns how common each
 // token is. Once the final tanh saturates, no gradient gets back to undo that.
 constexpr double roomy_level = 0.1;
-// A branch that is handed more writes more, so the curve must bound its input as a norm would.
-// Branches that start at zero spare the stream that jump, and its final layer needs no more room.
+// Branches that start at zero spare the stream that jump. They go with high rates, as under Muon,
+// where it grows steadily instead, and the curve must bound what it hands on as a norm would.
 constexpr double bounding_level = 0.3;
 
 constexpr double query_key_level = 0.5;
@@ -46,8 +46,12 @@ bool opens_branch(Role role) {
   return role == Role::attention || role == Role::mixer || role == Role::feed_forward;
 }
 
+// A branch that is handed more writes more, which compounds with depth until the final tanh
+// saturates. So the deeper the stream, the sooner the curve must bound a branch's input.
 double token_level(const Stream& stream, bool opens) {
-  return opens || stream.zeroed_branches ? bounding_level : roomy_level;
+  if (stream.zeroed_branches) return bounding_level;
+  const double deep = roomy_level * static_cast<double>(stream.depth) / shallow;
+  return opens ? std::clamp(deep, roomy_level, bounding_level) : roomy_level;
 }
 
 // A tied head gives the input token a logit that grows with the width, and any head's first steps
@@ -157,17 +161,18 @@ double automatic_scale(const Stream& stream) {
 // Adam moves each value by about its rate, which could turn a small alpha round. All of a stream's
 // alphas move together, so a deep one can be switched off in its first steps and never recover.
 double automatic_alpha_step(const Stream& stream, Role role) {
-  constexpr double held = 1e-4, slow = 0.003, free = 0.1;
-  // With zeroed branches, alpha would shrink until the curve is straight and bounds nothing. But it
-  // has to give way a little, as the stream grows fast at the high rates that go with them.
-  if (stream.zeroed_branches) return 0.005;
-  // A language model would shrink the alpha of each branch that is no use yet, for good.
-  if (stream.reads_tokens && opens_branch(role)) return held;
-  // A falling final alpha lets a deep stream grow until the others saturate.
-  if (stream.reads_tokens && role == Role::final) {
-    return growth(stream) > 1 && head_share(stream) == 1 ? held : slow;
+  constexpr double held = 1e-4, slow = 0.005, most = 0.1;
+  // With zeroed branches, alpha would shrink until the curve is straight and bounds nothing.
+  if (stream.zeroed_branches) return slow;
+  const double step = std::max(most / (growth(stream) * growth(stream)), slow);
+  const bool grows_back = role == Role::final && head_share(stream) < 1;
+  if (!stream.reads_tokens || grows_back || !(opens_branch(role) || role == Role::final)) {
+    return step;
   }
-  return std::max(free / std::pow(growth(stream), 2), slow);
+  // A shallow language model survives a high rate by shrinking its alphas. A deep one's curves
+  // bound it, and it would shrink the alpha of each branch that is of no use yet, for good.
+  const double bounded = (token_level(stream, true) - roomy_level) / (bounding_level - roomy_level);
+  return most * std::pow(held / most, bounded);
 }
 
 }  // namespace dyt::detail

@@ -145,11 +145,11 @@ TEST(Recipe, AutoMakesRoomForADeeperStreamAndKeepsTheSlope) {
   }
 }
 
-TEST(Recipe, AutoBoundsALanguageModelsBranchesAlikeAtEveryDepthAndKeepsTheSlope) {
-  for (const int depth : {2, 8, 16, 96}) {
+TEST(Recipe, AutoBoundsABranchSoonerInADeeperLanguageModelAndKeepsTheSlope) {
+  for (const auto& [depth, alpha] : {std::pair{4, 0.1}, {8, 0.1}, {16, 0.2}, {96, 0.3}}) {
     const auto start =
         dyt::starting_values(Recipe::automatic, {256, depth, true}, {Role::attention});
-    EXPECT_NEAR(start.alpha, 0.3, 1e-9);
+    EXPECT_NEAR(start.alpha, alpha, 1e-9);
     EXPECT_NEAR(start.alpha * start.weight, 1, 1e-9);
   }
 }
@@ -163,15 +163,16 @@ TEST(Recipe, AutoLiftsANarrowModelsPicturesOnlyWhileItIsShallow) {
 }
 
 TEST(Recipe, AutoLetsAlphaMoveLessInADeeperStream) {
-  for (const auto& [depth, share] : {std::pair{2, 0.1}, {8, 0.1}, {32, 0.025}, {400, 0.003}}) {
+  for (const auto& [depth, share] : {std::pair{2, 0.1}, {8, 0.1}, {32, 0.025}, {400, 0.005}}) {
     EXPECT_NEAR(dyt::alpha_step({256, depth, false}, {Role::attention}), share, 1e-9);
   }
 }
 
-TEST(Recipe, AutoHoldsALanguageModelsAlphasButLetsAWideHeadsGrowBack) {
-  EXPECT_EQ(dyt::alpha_step({256, 4, true}, {Role::feed_forward}), 1e-4);
-  EXPECT_EQ(dyt::alpha_step({256, 24, true}, {Role::final}), 1e-4);
-  EXPECT_EQ(dyt::alpha_step({4096, 24, true}, {Role::final}), 0.003);
+TEST(Recipe, AutoHoldsADeepLanguageModelsAlphasButLetsAWideHeadsGrowBack) {
+  EXPECT_NEAR(dyt::alpha_step({256, 8, true}, {Role::feed_forward}), 0.1, 1e-9);
+  EXPECT_NEAR(dyt::alpha_step({256, 24, true}, {Role::feed_forward}), 1e-4, 1e-9);
+  EXPECT_NEAR(dyt::alpha_step({256, 32, true}, {Role::final}), 1e-4, 1e-9);
+  EXPECT_NEAR(dyt::alpha_step({4096, 32, true}, {Role::final}), 0.025, 1e-9);
 }
 
 TEST(Recipe, AutoStartsAWideLanguageModelWithSmallLogits) {

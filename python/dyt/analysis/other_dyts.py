@@ -29,7 +29,7 @@ _MOST_OTHER_AXES, _STAND_IN_WIDTH = 4, 12
 
 
 class Match(NamedTuple):
-    """What a module computes. It holds only built-in types and dtypes, since it gets pickled."""
+    """What a module computes."""
 
     squash: str
     names: tuple[str | None, ...]  # of its alpha, weight, bias and shift

@@ -12,6 +12,7 @@ from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
 from dyt.functional import add_dyt
 from dyt.layer import DyT
+from dyt.surgery.adoption import adopt
 
 DTYPES = (torch.float32, torch.bfloat16)
 SHAPES = ((1, 768), (1, 4096), (197, 768), (2048, 768), (4096, 4096))
@@ -28,6 +29,7 @@ _SPEEDUPS = {
     "fastest norm, small pages": (_SMALL_PAGES, _NORMS),
     "LayerNorm": ("dyt", ["LayerNorm"]),
     "four-line": ("dyt", ["four-line"]),
+    "four-line, adopted": ("adopted", ["four-line"]),
     "compiled four-line": ("dyt", ["compiled four-line"]),
     "ONNX Runtime": ("dyt", ["ONNX Runtime"]),
 }
@@ -72,6 +74,9 @@ def against_norms(shape: tuple[int, int], dtype: torch.dtype, *, train: bool, fu
             torch.compiler.reset()
             for name in list(modules)[1:]:
                 jobs[f"compiled {name}"] = job(peers.compiled(modules[name], x), modules[name])
+        if not train:
+            adopt(adopted := peers.FourLineDyT(width).to(dtype))
+            jobs["adopted"] = job(adopted, adopted)
         if full and not train and dtype == torch.float32 and peers.installed("onnx", "onnxruntime"):
             jobs["ONNX Runtime"] = peers.onnx_layer_norm(x)
         if x.nbytes >= _HUGE_PAGES_FROM:

@@ -1,11 +1,12 @@
 """dyt.adopt: runs other people's DyT modules on our kernel.
 
 Each module gets a subclass with another `forward`, and so keeps its parameters, attributes and
-hooks. Pickles name `blank` in this file.
+hooks. It is pickled as its own class, so that the file opens without dyt.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -84,7 +85,7 @@ def adopt(model: nn.Module, example_inputs: Example | None = None) -> Adoption:
     with all_or_nothing(model):
         for name, match in matches.items():
             module = model.get_submodule(name)
-            vars(module)[_MATCH] = tuple(match)
+            vars(module)[_MATCH] = match
             module.__class__ = _subclass(getattr(module, _BASE, type(module)))
         require(trials, functools.partial(_judge, model), "adopting")
     return Adoption(tuple(matches), {k: v for k, v in found.items() if isinstance(v, str)})
@@ -97,7 +98,7 @@ def _survey(model: nn.Module) -> dict[str, Match | str]:
     taken: set[nn.Module] = {module for module in model.modules() if isinstance(module, DyT)}
     for name, module in reversed(list(model.named_modules())):
         if hasattr(module, _BASE):
-            result: Match | str | None = Match(*vars(module)[_MATCH])
+            result: Match | str | None = vars(module)[_MATCH]
         elif taken.isdisjoint(module.modules()) and could_be_norm(module):
             if (key := fingerprint(module)) not in known:
                 known[key] = recognise(module)
@@ -126,10 +127,6 @@ def _judge(model: nn.Module, trial: Trial) -> str | None:
     return None if change <= tolerance else f"the output moved by {change:.2g} of its size"
 
 
-def blank(base: type) -> Any:
-    return object.__new__(_subclass(base))
-
-
 @functools.cache
 def _subclass(base: Any) -> Any:
     @functools.wraps(base.forward)
@@ -147,9 +144,20 @@ def _subclass(base: Any) -> Any:
         base.__setattr__(module, name, value)
 
     def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
-        return blank, (base,), module.__getstate__()
+        state = {key: value for key, value in module.__getstate__().items() if key != _MATCH}
+        return object.__new__, (base,), state
 
-    members = {"forward": forward, "__setattr__": set_attribute, "__reduce_ex__": reduce}
+    def deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        twin = memo[id(module)] = object.__new__(type(module))
+        twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
+        return twin
+
+    members: dict[str, Any] = {
+        "forward": forward,
+        "__setattr__": set_attribute,
+        "__reduce_ex__": reduce,
+    }
+    members["__deepcopy__"] = getattr(base, "__deepcopy__", deep_copy)
     naming = {"__module__": base.__module__, "__qualname__": base.__qualname__, _BASE: base}
     return type(base)(base.__name__, (base,), members | naming)
 

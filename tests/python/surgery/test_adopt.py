@@ -163,12 +163,15 @@ def test_other_arguments_and_a_changed_setting_go_to_its_own_forward():
     torch.testing.assert_close(ours(x), theirs(x))
 
 
-def test_it_pickles_compiles_and_can_be_adopted_twice(kernel_calls):
+def test_a_copy_stays_adopted_a_pickle_needs_no_dyt_and_it_compiles(kernel_calls):
     (ours, theirs), x = pair("four lines"), torch.randn(2, C)
     assert dyt.adopt(ours, x).adopted == ("",)
     kernel_calls.clear()
-    torch.testing.assert_close(pickle.loads(pickle.dumps(ours))(x), theirs(x))
+    torch.testing.assert_close(copy.deepcopy(ours)(x), theirs(x))
     assert kernel_calls
+    stored = pickle.dumps(ours)
+    assert b"dyt" not in stored
+    torch.testing.assert_close(pickle.loads(stored)(x), theirs(x))
     torch.testing.assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), theirs(x))
 
 

@@ -77,7 +77,7 @@ def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choice):
 def test_each_tower_of_clip_gets_its_own_recipe():
     plan = dyt.plan(SIGNAL_MODELS["clip"].build())
     weights = {row.name.split(".")[0]: row.weight for row in plan if row.role == "attention"}
-    assert weights == {"vision_model": 8, "text_model": 10}
+    assert weights == {"vision_model": pytest.approx(8 * 0.5**0.75), "text_model": 10}
     assert all(name.startswith("text_model") for name in plan.embedding_scales)
 
 
