@@ -12,15 +12,17 @@ cmake -S . -B $build -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_EXPORT_COMPIL
   -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
   -DPython_EXECUTABLE="$(command -v python)" >/dev/null
 
-# No build here has the two files that use libtorch.
+# No build here has the files that use libtorch.
 unified=$build/libtorch.cpp
 cat >$unified <<END
 #define main train_main
 #include "$PWD/examples/libtorch/train.cpp"
 #undef main
 #include "$PWD/tests/libtorch/module_cases.cpp"
+#include "$PWD/bindings/python/node/node.cpp"
 END
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
+python=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 if [ ! -d $build/bindings/onnxruntime/CMakeFiles/dyt_onnxruntime.dir ]; then
   echo "clang-tidy skips bindings/onnxruntime: ONNX Runtime's header was not found"
@@ -30,7 +32,7 @@ fi
 calls() {
   local warnings='-Iinclude -Wall -Wextra' file depth
   local shallow=(--extra-arg={-Xclang,-analyzer-config,-Xclang,mode=shallow})
-  echo $unified "${shallow[*]}" -- -std=c++20 "$warnings" \
+  echo $unified "${shallow[*]}" -- -std=c++20 "$warnings" -isystem "'$python'" \
     -isystem "'$torch/include'" -isystem "'$torch/include/torch/csrc/api/include'"
   python -c 'import json, sys; print(*{e["file"] for e in json.load(sys.stdin)}, sep="\n")' \
     <$build/compile_commands.json | grep -v nanobind | sort -r | while read -r file; do

@@ -12,6 +12,7 @@
 #include "areas.hpp"
 #include "dyt/cuda.h"
 #include "layout.hpp"
+#include "node/borrowed.hpp"
 #include "tensor.hpp"
 
 namespace dyt::python {
@@ -178,6 +179,18 @@ void bind_layer(nb::module_ module) {
   module.def("cuda_architectures", [] {
     const char* names = dyt_cuda_architectures();
     return names != nullptr ? names : "";
+  });
+  module.def("borrowed", [] {
+    static constexpr Borrowed functions{dyt_forward,
+                                        dyt_backward,
+                                        dyt_backward_workspace_size,
+                                        dyt_cuda_forward,
+                                        dyt_cuda_backward,
+                                        dyt_cuda_workspace_size,
+                                        dyt_cuda_architectures,
+                                        dyt_squash_name,
+                                        dyt_last_error};
+    return nb::capsule(&functions, kBorrowedName);
   });
   module.def("set_huge_pages", set_huge_pages);
 }

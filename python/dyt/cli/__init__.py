@@ -6,6 +6,7 @@ import typer
 
 import dyt
 from dyt.cli.bench import bench
+from dyt.cli.build_node import build_node
 from dyt.cli.convert.command import convert
 from dyt.cli.data import data
 from dyt.cli.evaluate.command import evaluate
@@ -39,4 +40,5 @@ app.command("eval")(evaluate)
 app.command()(rank)
 app.command()(export)
 app.command()(bench)
+app.command()(build_node)
 app.command()(info)

@@ -7,7 +7,7 @@ import torch
 import dyt
 from dyt._core.layer import backends, cuda_architectures
 from dyt.common.tables import Table
-from dyt.ops import first_use
+from dyt.ops import first_use, node
 
 
 def cuda_path(x: torch.Tensor) -> str:
@@ -36,6 +36,10 @@ def info() -> None:
         ("back end", dyt.backend()),
         ("available", ", ".join(backends())),
         ("threads", f"{torch.get_num_threads()} (PyTorch's own)"),
+        (
+            "autograd",
+            "the node in C++" if node.node_apply else "the node in Python; see build-node",
+        ),
         ("cuda build", cuda_architectures() or "none"),
         ("cuda path", _cuda_status()),
         ("other devices", "the plain formula, in torch operations"),

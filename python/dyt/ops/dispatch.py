@@ -13,6 +13,7 @@ from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, suits_a_
 from dyt.ops.checks import PLAIN_TYPES, check_arguments, check_residual
 from dyt.ops.first_use import trusted, warn_of_formula
 from dyt.ops.formula import Form, formula
+from dyt.ops.node import node_apply
 
 
 def _eager_formula(form: Form, *inputs: Any) -> Tensor:
@@ -37,6 +38,10 @@ def apply(
     # Written out here and below, since a call would cost 1% of a small layer's time.
     plain = type(x) in PLAIN_TYPES and not is_dynamo_compiling() and not is_watched()
     if plain and (x.is_cpu or (x.is_cuda and trusted(x, form[2]))):
+        if node_apply and is_grad_enabled():
+            y = node_apply(x, alpha, weight, bias, shift, form)
+            if y is not None:
+                return y
         y = kernel_forward(x, alpha, weight, bias, shift, form)
         if y is not None:
             if is_grad_enabled():
