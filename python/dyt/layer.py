@@ -69,7 +69,7 @@ def _one_like(alpha: Tensor) -> Tensor:
     return torch.ones((), dtype=alpha.dtype, device=alpha.device)
 
 
-def _in_format(x: Tensor, memory_format: str) -> Tensor:
+def in_format(x: Tensor, memory_format: str) -> Tensor:
     if memory_format == "channels_last":
         return x.movedim(1, -1).contiguous().movedim(-1, 1)
     return x.contiguous()
@@ -221,7 +221,7 @@ class DyT(nn.Module):
         form = (state["normalized_shape"], state["channels_first"], state["squash"])
         own = state[PARAMETERS]
         if state["memory_format"] is not None:
-            x = _in_format(x, state["memory_format"])
+            x = in_format(x, state["memory_format"])
         # Parametrisations, pruning and FSDP move parameters out of the dictionary, and tracers
         # watch the attributes.
         if (

@@ -98,7 +98,8 @@ class _Twin:
 
     def operations(self, x: Tensor) -> list[str]:
         """In training and in eval mode."""
-        with _Operations() as seen, contextlib.suppress(Exception):
+        seen = _Operations()
+        with seen, contextlib.suppress(Exception):
             for is_training in (True, False):
                 functional_call(self._module.train(is_training), self.values, (x.clone(),))
         return seen.names

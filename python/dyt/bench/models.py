@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.analysis.norms import find_norms
+from dyt.analysis.norms import Norm, find_norms
 from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
 from dyt.hub.loading import without_loader_keys
 from dyt.hub.record import replace_norms
+from dyt.layer import in_format
 from dyt.surgery.replacement import make_dyt
 
-ROUNDS = 11
+ROUNDS = 61  # enough to tell 2% on a quiet machine
 TOKENS = 128  # in a text model's input
 DECODED = 8  # tokens in one call of the decoding job
 
@@ -29,11 +30,16 @@ _MAX_PARAMETERS = 2 * 10**9
 _SPEEDUPS = {"dyt": ("dyt", ["norm"]), "no layer": ("no layer", ["norm"])}
 
 
-class _Nothing(nn.Identity):
-    def __init__(self, norm: nn.Module) -> None:
+class _Nothing(nn.Module):
+    def __init__(self, norm: Norm) -> None:
         super().__init__()
         # Some models ask their norm's weight for the dtype.
-        self.__dict__["weight"] = getattr(norm, "weight", None)
+        self.__dict__["weight"] = getattr(norm.module, "weight", None)
+        # Without the norm's format the convolutions would be slower, and this would be no limit.
+        self._memory_format = make_dyt(norm, alpha=0.5).memory_format
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if self._memory_format is None else in_format(x, self._memory_format)
 
 
 def _decodes(config: Any) -> bool:
@@ -71,7 +77,7 @@ def three_ways(model: nn.Module) -> dict[str, nn.Module]:
     for name in ("dyt", "no layer"):
         variant = copy.deepcopy(model, {id(p): p for p in model.parameters()})
         layers: dict[str, nn.Module] = {
-            norm.name: make_dyt(norm, alpha=0.5) if name == "dyt" else _Nothing(norm.module)
+            norm.name: make_dyt(norm, alpha=0.5) if name == "dyt" else _Nothing(norm)
             for norm in find_norms(variant)
             if norm.skip_reason is None
         }

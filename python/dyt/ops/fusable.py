@@ -49,5 +49,5 @@ def fusable_tanh(u: Tensor, dtype: torch.dtype) -> Tensor:
     """Of a float32 tensor, for a result that will be rounded to `dtype`."""
     if not torch.is_grad_enabled():
         return _value(u, is_coarse=dtype == torch.bfloat16)
-    t: Tensor = _Tanh.apply(u)  # type: ignore[no-untyped-call]
+    t: Tensor = _Tanh.apply(u)
     return t

@@ -15,12 +15,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dyt import _core
+import dyt._core as core
 from dyt._core.layer import borrowed
 from dyt.common.files import replacing
 
 _NAME = "dyt_node"
-_SOURCES = Path(_core.__file__).with_name("node")
+_SOURCES = Path(core.__file__).with_name("node")
 
 
 def _folder() -> Path:

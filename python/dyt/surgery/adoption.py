@@ -86,7 +86,8 @@ def adopt(model: nn.Module, example_inputs: Example | None = None) -> Adoption:
         for name, match in matches.items():
             module = model.get_submodule(name)
             vars(module)[_MATCH] = match
-            module.__class__ = _subclass(getattr(module, _BASE, type(module)))
+            base: Any = getattr(module, _BASE, type(module))
+            module.__class__ = _subclass(base)
         require(trials, functools.partial(_judge, model), "adopting")
     return Adoption(tuple(matches), {k: v for k, v in found.items() if isinstance(v, str)})
 
