@@ -6,6 +6,7 @@ It depends on torch's C++ ABI, so it is compiled on the user's machine, when the
 import hashlib
 import importlib.util
 import shutil
+import sys
 import sysconfig
 import tempfile
 import warnings
@@ -15,12 +16,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import dyt._core as core
 from dyt._core.layer import borrowed
 from dyt.common.files import replacing
 
 _NAME = "dyt_node"
-_SOURCES = Path(core.__file__).with_name("node")
+_SOURCES = Path(str(sys.modules["dyt._core"].__file__)).with_name("node")
 
 
 def _folder() -> Path:
