@@ -54,6 +54,13 @@ double token_level(const Stream& stream, bool opens) {
   return opens ? std::clamp(deep, roomy_level, bounding_level) : roomy_level;
 }
 
+// Past the depth at which the level stops rising, the branches hand on less instead.
+double branch_share(const Stream& stream) {
+  constexpr double deep = shallow * bounding_level / roomy_level;
+  const double depth = std::max(static_cast<double>(stream.depth), deep);
+  return stream.zeroed_branches ? 1 : std::sqrt(deep / depth);
+}
+
 // A tied head gives the input token a logit that grows with the width, and any head's first steps
 // grow so too. No norm dilutes them here. Alpha takes the cut, since it can soon grow back.
 double head_share(const Stream& stream) {
@@ -144,7 +151,7 @@ Start automatic_start(const Stream& stream, const Site& site) {
     // A stream of tokens grows to the same size however small it starts.
     const bool opens = opens_branch(site.role);
     const double expected = std::max(rms, opens || carries_stream(site.role) ? 1 : growth(stream));
-    const double output = site.role == Role::final ? 1.2 : 1;
+    const double output = site.role == Role::final ? 1.2 : opens ? branch_share(stream) : 1;
     const double level = token_level(stream, opens);
     const double share = site.role == Role::final ? head_share(stream) : 1;
     return {share * level / expected, output * (expected / rms / level)};

@@ -146,12 +146,18 @@ TEST(Recipe, AutoMakesRoomForADeeperStreamAndKeepsTheSlope) {
 }
 
 TEST(Recipe, AutoBoundsABranchSoonerInADeeperLanguageModelAndKeepsTheSlope) {
-  for (const auto& [depth, alpha] : {std::pair{4, 0.1}, {8, 0.1}, {16, 0.2}, {96, 0.3}}) {
+  for (const auto& [depth, alpha] : {std::pair{4, 0.1}, {8, 0.1}, {16, 0.2}, {24, 0.3}}) {
     const auto start =
         dyt::starting_values(Recipe::automatic, {256, depth, true}, {Role::attention});
     EXPECT_NEAR(start.alpha, alpha, 1e-9);
     EXPECT_NEAR(start.alpha * start.weight, 1, 1e-9);
   }
+}
+
+TEST(Recipe, AutoHalvesABranchsInputAtFourTimesThatDepth) {
+  const auto start = dyt::starting_values(Recipe::automatic, {256, 96, true}, {Role::attention});
+  EXPECT_NEAR(start.alpha, 0.3, 1e-9);
+  EXPECT_NEAR(start.alpha * start.weight, 0.5, 1e-9);
 }
 
 TEST(Recipe, AutoLiftsANarrowModelsPicturesOnlyWhileItIsShallow) {
