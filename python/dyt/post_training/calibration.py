@@ -76,10 +76,10 @@ def calibrate(
     Args:
         model: Any module.
         batches: Dicts of keyword arguments for the model, in any order. "curve" fits on a sample
-            of 32, and "carrier" on up to 128 or about 100,000 tokens. It is drawn from all of them,
-            or from the first 2,048 if `batches` has no length. Padding is left out where a batch
-            has a mask. The sample is in memory at once. "curve" needs a few thousand tokens, and
-            "carrier" about 24 for each channel of the stream.
+            of 32, and "carrier" on up to 128 or about 100,000 tokens (more below width 768). It is
+            drawn from all of them, or from the first 2,048 if `batches` has no length. Padding is
+            left out where a batch has a mask. The sample is in memory at once. "curve" needs a few
+            thousand tokens, and "carrier" about 24 for each channel of the stream.
         method: "carrier", "curve", or "auto" for the one that comes closer on held-out batches.
             Beside a carrier, "auto" gives curves to query/key norms. The logger "dyt" says at
             level INFO why it did not take the carrier.
@@ -88,7 +88,7 @@ def calibrate(
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.
             Beside a carrier, each also puts the carried scale right again.
         squash: As for `dyt.DyT`. The carrier needs "tanh".
-        progress: Called after each norm with the number of fits done, and the number in all.
+        progress: Called as the work goes on, with the number of norms fitted and the number in all.
 
     Returns:
         The model. After an error it is as it was.

@@ -77,7 +77,7 @@ def _carry(
 ) -> None:
     forms = {stream: _form(stream, streams, dtype) for stream in streams}
     settings = {stream: _settings(forms[stream], dtype) for stream in streams}
-    data = arrange(model, streams, batches)
+    data = arrange(model, streams, batches, lambda: progress(0))
     for stream in (stream for stream in streams if forms[stream] == carrier.PLAIN):
         for writer in (writer for stage in stream.stages for writer in stage.writers):
             # GPT-2 and its kin gain nothing from spare neurons, and so keep them all.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -41,14 +41,19 @@ class _Text(NamedTuple):
     positions: int  # the most that the model takes, or 0 if unknown
 
 
-def arrange(model: nn.Module, streams: list[Stream], batches: list[Batch]) -> dict[Stream, Data]:
+def arrange(
+    model: nn.Module, streams: list[Stream], batches: list[Batch], tick: Callable[[], None]
+) -> dict[Stream, Data]:
+    """`tick` is called after each backward pass, since together they take minutes."""
     padding = Padding(model, {norm.module: norm for stream in streams for norm in stream.norms})
     most = max(_MAX_TOKENS, _MAX_VALUES // max(stream.width for stream in streams))
     with_entrance = [stream for stream in streams if stream.entrance is not None]
     samples, counts, total = [], dict.fromkeys(streams, 0.0), 0
     for batch in batches:
-        sample = Sample(batch, {}, trust(model, with_entrance, batch) if with_entrance else {})
-        real = padding.of(batch)
+        sample, real = Sample(batch, {}), padding.of(batch)
+        if with_entrance:
+            sample = sample._replace(trust=trust(model, with_entrance, batch))
+            tick()
         for stream in streams:
             with looking(model), Passes(model, stream, [sample]).stages() as stages:
                 (stop,) = next(stages)
