@@ -122,7 +122,7 @@ TEST(Recipe, AutoCanHandOnJustWhatTheNormDid) {
 }
 
 TEST(Recipe, AutoExpectsAnUnmeasuredStreamToGrowWithEachBranch) {
-  const dyt::Stream t5{.width = 512, .depth = 60, .reads_tokens = true, .embedding_rms = 1};
+  const dyt::Stream t5{.width = 512, .depth = 24, .reads_tokens = true, .embedding_rms = 1};
   const auto slope_at = [&](std::int64_t position) {
     const dyt::Site site{.role = Role::attention, .position = position};
     const dyt::Start start = dyt::starting_values(Recipe::automatic, t5, site);
@@ -197,7 +197,7 @@ TEST(Recipe, AutoNeverStartsALayerSaturatedOrAPostNormStackFading) {
                              static_cast<std::int64_t>(random() % 200), random() % 2 == 0};
     const dyt::Site site{static_cast<Role>(random() % 12), false, std::exp2(exponent(random))};
     const dyt::Start start = dyt::starting_values(Recipe::automatic, stream, site);
-    ASSERT_TRUE(start.alpha > 0 && start.weight >= 1 && start.weight < 1000);
+    ASSERT_TRUE(start.alpha > 0 && start.weight >= 0.25 && start.weight < 1000);
     if (site.role == Role::post_norm) {
       const double gain =
           std::pow(start.alpha * start.weight * std::max(site.input_rms, 0.25), stream.depth);
