@@ -54,11 +54,13 @@ double token_level(const Stream& stream, bool opens) {
   return opens ? std::clamp(deep, roomy_level, bounding_level) : roomy_level;
 }
 
-// Past the depth at which the level stops rising, the branches hand on less instead.
+// Past the depth at which the level stops rising, the branches hand on less instead. Not T5's:
+// that would leave its gradients a tenth of those behind its norms.
 double branch_share(const Stream& stream) {
   constexpr double deep = shallow * bounding_level / roomy_level;
   const double depth = std::max(static_cast<double>(stream.depth), deep);
-  return stream.zeroed_branches ? 1 : std::sqrt(deep / depth);
+  const bool is_exempt = stream.zeroed_branches || stream.embedding_rms >= large_embedding_rms;
+  return is_exempt ? 1 : std::sqrt(deep / depth);
 }
 
 // A tied head gives the input token a logit that grows with the width, and any head's first steps

@@ -122,7 +122,7 @@ TEST(Recipe, AutoCanHandOnJustWhatTheNormDid) {
 }
 
 TEST(Recipe, AutoExpectsAnUnmeasuredStreamToGrowWithEachBranch) {
-  const dyt::Stream t5{.width = 512, .depth = 24, .reads_tokens = true, .embedding_rms = 1};
+  const dyt::Stream t5{.width = 512, .depth = 60, .reads_tokens = true, .embedding_rms = 1};
   const auto slope_at = [&](std::int64_t position) {
     const dyt::Site site{.role = Role::attention, .position = position};
     const dyt::Start start = dyt::starting_values(Recipe::automatic, t5, site);

@@ -48,7 +48,7 @@ def test_names_commands_and_flags_in_the_text_exist(page):
     for span in code_spans(page):
         if name := re.match(r"dyt(\.(?!(h|hpp|lock|pc)\b)\w+)+", span):
             pkgutil.resolve_name(name[0])
-        elif words := re.match(r"dyt ([a-z]+)(.*)", span):
+        elif words := re.match(r"dyt ([a-z][a-z-]*)(.*)", span):
             assert words[1] in COMMANDS, span
             used = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", words[2]))
             assert used <= {"--help", *flags(COMMANDS[words[1]])}, span
