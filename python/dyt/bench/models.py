@@ -17,7 +17,7 @@ from dyt.hub.record import replace_norms
 from dyt.layer import in_format
 from dyt.surgery.replacement import make_dyt
 
-ROUNDS = 61  # enough to tell 2% on a quiet machine
+ROUNDS = 61  # since the layer is only a few percent of a model's time
 TOKENS = 128  # in a text model's input
 DECODED = 8  # tokens in one call of the decoding job
 
