@@ -22,6 +22,7 @@ from dyt.cli.errors import USE_PYTHON, CommandError, causes, resource_problem, s
 from dyt.cli.memory import require_memory
 from dyt.cli.source import Source, fingerprint, load_weights
 from dyt.hub.loading import without_loader_keys
+from dyt.hub.transformers_names import class_named
 
 if TYPE_CHECKING:
     from dyt.cli.sentence_modules import SentenceModules
@@ -209,7 +210,7 @@ def _config(source: Source) -> Any:
 def _classes(config: Any) -> tuple[Any, Any]:
     """The class that was saved, and the one with no head."""
     base = transformers.MODEL_MAPPING.get(type(config), None)
-    return getattr(transformers, next(iter(config.architectures or []), ""), base), base
+    return class_named(next(iter(config.architectures or []), ""), config.model_type) or base, base
 
 
 def _outline(source: Source, model_class: Any, config: Any) -> Any:

@@ -17,6 +17,7 @@ from dyt.common.files import flush, replacing
 
 VERSION = 2
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
+INT8_DISTILLATION = "distillation-int8.safetensors"
 FITTED = "fitted"  # a folder: the calibrated model
 _SETTINGS, _LOCK = "settings.json", "dyt.lock"
 
@@ -135,7 +136,7 @@ class Workspace:
 
     def _discard_work(self) -> None:
         shutil.rmtree(self.folder / FITTED, ignore_errors=True)
-        for name in (DISTILLATION, SAMPLES, _SETTINGS):
+        for name in (DISTILLATION, INT8_DISTILLATION, SAMPLES, _SETTINGS):
             (self.folder / name).unlink(missing_ok=True)
 
     def _saved_settings(self) -> dict[str, Any] | None:

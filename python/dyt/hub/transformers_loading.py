@@ -14,7 +14,12 @@ from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
 from dyt.hub.description import KEY, Record
 from dyt.hub.peft_adapters import mark_loaded
 from dyt.hub.restoration import ONLY_ITS_CLASS, Restoration, infer_for, located, require_all_weights
-from dyt.hub.transformers_names import key_renamer, require_version_5, with_special_floats
+from dyt.hub.transformers_names import (
+    class_named,
+    key_renamer,
+    require_version_5,
+    with_special_floats,
+)
 from dyt.hub.transformers_saving import remember_owners, remove_marks
 
 CONVERTS = "_dyt_converts"  # Marks a class whose `from_pretrained` puts the DyT layers in.
@@ -127,8 +132,7 @@ def _saved_class(checkpoint: Checkpoint, settings: dict[str, Any], trust_remote_
                     f"{checkpoint.path} needs Python code of its own ({reference}); read it, and "
                     "pass trust_remote_code=True to run it"
                 )
-    found = getattr(transformers, name, None) if isinstance(name, str) else None
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+    if (found := class_named(name, settings.get("model_type"))) is None:
         raise ValueError(
             f"the checkpoint's class, {name}, is not a model of transformers "
             f"{transformers.__version__}; pass the class as model_class"

@@ -6,6 +6,7 @@ the file's names, and goes through the same renaming as the weights.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,20 @@ import torch
 from torch import nn
 
 from dyt.hub.checkpoint import library
+
+
+def class_named(name: object, model_type: object) -> Any:
+    """A model class of transformers, or None. It does not export parts such as WhisperEncoder."""
+    transformers = library("transformers")
+    modules = [transformers]
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        whole = transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[model_type], None)
+        modules.append(inspect.getmodule(whole))
+    for module in modules:
+        found = getattr(module, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    return None
 
 
 def require_version_5() -> None:

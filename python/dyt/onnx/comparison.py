@@ -22,6 +22,8 @@ class Runner:
     def __init__(self, path: Path, graph: Any, library: str | None) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # It raises what it would log.
+        # Without VNNI, the faster 8-bit products of x86 can overflow.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         if library is not None:
             options.register_custom_ops_library(library)
         try:

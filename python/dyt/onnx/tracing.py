@@ -26,8 +26,9 @@ from dyt.ops.formula import stand_in
 
 Axes = Mapping[str, Mapping[int, str]]
 
-# The newest of each that ONNX Runtime 1.17 reads. PyTorch's defaults move with its releases.
-_OPSET, _IR_VERSION = 20, 9
+# The newest that ONNX Runtime 1.17 reads. PyTorch's defaults move with its releases.
+_OPSET = 20
+_IR_VERSIONS = {20: 9, 21: 10}
 # Protobuf ends at 2 GiB, and the graph needs room too.
 _ONE_FILE_BYTES = 1_500_000_000
 
@@ -60,7 +61,7 @@ class Flat(nn.Module):
         return Trial(self.model, self.outputs, tensors, description)
 
 
-def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
+def trace(flat: Flat, fused: bool, axes: Axes | None, opset: int = _OPSET) -> tuple[Any, Sizes]:
     tensors = flat.tensors
     wanted = _usual_axes(tensors) if axes is None else _checked(axes, tensors)
     freedom = Dim.AUTO if axes is None else Dim.DYNAMIC
@@ -81,7 +82,7 @@ def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
             input_names=list(tensors),
             output_names=[f"{name}_out" if name in tensors else name for name in outputs],
             dynamic_shapes=(shapes,),
-            opset_version=_OPSET,
+            opset_version=opset,
             verbose=False,
         )
     assert program is not None
@@ -154,7 +155,7 @@ def _name_axes(graph: Any, wanted: Axes, trusted: Container[str]) -> dict[str, s
 
 def save(model: Any, path: Path) -> None:
     model.producer_name, model.producer_version = PRODUCER, version
-    model.ir_version = _IR_VERSION
+    model.ir_version = _IR_VERSIONS[model.opset_imports.get("", _OPSET)]
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         node.metadata_props.clear()  # stack traces, with this machine's paths
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())

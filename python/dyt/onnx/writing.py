@@ -18,6 +18,7 @@ from dyt.onnx import library_path
 from dyt.onnx.comparison import Runner
 from dyt.onnx.files import weights_of
 from dyt.onnx.limits import enforce
+from dyt.onnx.quantised import unshare_zeros
 from dyt.onnx.sizes import Point, Sizes, holds
 from dyt.onnx.tracing import Axes, Flat, save, trace
 
@@ -63,6 +64,22 @@ def write(
         check.runner = Runner(path, exported.graph, library)
     require(check.trials(), check.fault, "the export")
     return Written(check.runner.session, check.limits, check.largest_error)
+
+
+def write_quantised(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    path: Path,
+    axes: Axes,
+    limits: list[Any],
+    opset: int,
+) -> tuple[Any, Any]:
+    """Returns a session and the graph. `limits` are those of the same model in float32."""
+    exported, _ = trace(Flat(model, inputs), False, axes, opset)
+    unshare_zeros(exported.graph)
+    weights_of(path).unlink(missing_ok=True)
+    _save_limited(exported, limits, path)
+    return Runner(path, exported.graph, None).session, exported.graph
 
 
 def _needs_cast(x: Tensor) -> bool:

@@ -18,11 +18,13 @@ from dyt.analysis.batches import Batch, check_model
 from dyt.analysis.outputs import Pooling
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import evaluating
+from dyt.integer.simulation import Simulation
 from dyt.post_training.best import BestWeights
 from dyt.post_training.carrier.rows import offset_rows
 from dyt.post_training.epochs import split
 from dyt.post_training.objective import Loss, Objective, paired_layers
 from dyt.post_training.optimizer import Optimizer, lookup_tables
+from dyt.post_training.outliers import penalising
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.carrier_guard import allowing_backward
 
@@ -34,6 +36,8 @@ _RATE_PER_ERROR, _MIN_RATE, _MAX_RATE = 0.01, 3e-3, 8e-3
 _DEFAULT_STEPS = 200
 _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.8
+# After these, an encoder is held back by the noise of its steps, so they shrink as a square root.
+_FULL_RATE_STEPS = 200
 _MAX_BAD_STEPS = 20
 # The model is validated after each of these parts of a run, once it has made this many steps.
 _PARTS, _FIRST_VALIDATION = 4, 50
@@ -142,6 +146,9 @@ class Distiller:
         learning_rate: float | None = None,
         loss: Loss | None = None,
         pooling: Pooling = "mean",
+        earlier_steps: int = 0,
+        holds_down_outliers: bool = False,
+        simulation: Simulation | None = None,
     ) -> None:
         _check_models(student, teacher)
         _check_number("minutes", minutes, numbers.Real)
@@ -151,7 +158,8 @@ class Distiller:
         self._seconds = math.inf if minutes is None else 60 * minutes
         self._steps = math.inf if steps is None else steps
         self._example, self._validation = example, validation or [example]
-        self._objective = Objective(student, teacher, loss, pooling)
+        self._objective = Objective(student, teacher, loss, pooling, simulation)
+        self._earlier_steps, self._holds_down_outliers = earlier_steps, holds_down_outliers
         self.position = Step()
         self.was_validated = False  # after the last step
 
@@ -197,6 +205,18 @@ class Distiller:
         error = self._objective.errors(self._example)[1].nan_to_num()
         return float((_RATE_PER_ERROR * error).clamp(_MIN_RATE, _MAX_RATE))
 
+    def _loss(self, batch: Batch) -> Tensor:
+        if not self._holds_down_outliers:
+            return self._objective.loss(batch)
+        with penalising(self._student) as penalty:
+            return self._objective.loss(batch) + penalty()
+
+    def _rate_at(self, last: Step) -> float:
+        share = min((last.steps + 1) / _WARMUP_STEPS, 1, (1 - last.done) / _DECAY_SHARE)
+        if self._objective.leans_on_layers:
+            share /= math.sqrt(max((self._earlier_steps + last.steps) / _FULL_RATE_STEPS, 1))
+        return self._rate * share
+
     def run(self, batches: Iterator[Batch]) -> Iterator[Step]:
         """Yields after each step. Time spent validating, or in the caller, is not counted."""
         bad_steps = 0
@@ -205,10 +225,9 @@ class Distiller:
             if (batch := next(batches, None)) is None:
                 return
             with torch.enable_grad(), self._objective.products():
-                loss = torch.add(*self._objective.errors(batch))
+                loss = self._loss(batch)
                 loss.backward()
-                share = min((last.steps + 1) / _WARMUP_STEPS, 1, (1 - last.done) / _DECAY_SHARE)
-                bad_steps = 0 if self._optimizer.step(self._rate * share) else bad_steps + 1
+                bad_steps = 0 if self._optimizer.step(self._rate_at(last)) else bad_steps + 1
             if bad_steps >= min(_MAX_BAD_STEPS, self._steps):
                 raise FloatingPointError(
                     f"the gradients were NaN or infinite for {bad_steps} batches in a row, and "

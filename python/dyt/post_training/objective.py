@@ -15,6 +15,7 @@ from dyt.analysis.batches import Batch, device_of, run_watched, token_rows
 from dyt.analysis.outputs import Output, Pooling, divergence, read_output
 from dyt.analysis.padding import Padding
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
+from dyt.integer.simulation import Simulation
 from dyt.layer import DyT
 from dyt.post_training.products import fast_products
 from dyt.surgery.carried import layouts_in
@@ -22,6 +23,7 @@ from dyt.surgery.carried import layouts_in
 Loss = Callable[[Any, Any], Tensor]
 
 _SHORTLIST = 2048
+_LAYER_WEIGHT = 10
 
 
 def paired_layers(student: nn.Module, teacher: nn.Module) -> dict[DyT, nn.Module]:
@@ -41,15 +43,24 @@ def vocabulary_head(model: nn.Module) -> nn.Linear | None:
 
 class Objective:
     def __init__(
-        self, student: nn.Module, teacher: nn.Module, loss: Loss | None, pooling: Pooling
+        self,
+        student: nn.Module,
+        teacher: nn.Module,
+        loss: Loss | None,
+        pooling: Pooling,
+        simulation: Simulation | None = None,
     ) -> None:
+        """With a `simulation` of the student, that is what runs."""
+        self._simulation = simulation
         self._student, self._teacher, self._loss, self._pooling = student, teacher, loss, pooling
         # Such a model's DyTs work in another basis than the norms, and need every bit.
         self._is_carried = bool(layouts_in(student))
         self._pairs = {} if self._is_carried else paired_layers(student, teacher)
         self._padding = Padding(teacher, {norm: layer for layer, norm in self._pairs.items()})
         heads = [head for model in (student, teacher) if (head := vocabulary_head(model))]
-        self._heads = heads if loss is None and len(heads) == 2 else []
+        # Matching an encoder's layers brings even its output closer than matching the output does.
+        self.leans_on_layers = bool(self._pairs) and loss is None and not heads
+        self._heads = heads if loss is None and simulation is None and len(heads) == 2 else []
         self._counts = torch.full([heads[0].out_features if heads else 0], 0.1)
         self._random = torch.Generator().manual_seed(0)
 
@@ -57,8 +68,12 @@ class Objective:
         """For both passes. Other models have fast products from autocast."""
         return fast_products(self._student) if self._is_carried else contextlib.nullcontext()
 
+    def loss(self, batch: Batch) -> Tensor:
+        output, layers = self.errors(batch)
+        return output + (_LAYER_WEIGHT if self.leans_on_layers else 1) * layers
+
     def errors(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """That of the output, and the mean of the layers'. The loss is their sum."""
+        """That of the output, and the mean of the layers'."""
         dtype = torch.float32 if self._is_carried else fast_dtype(device_of(self._student))
         if self._heads and "input_ids" in batch and len(self._counts) > 2 * _SHORTLIST:
             try:
@@ -81,7 +96,12 @@ class Objective:
         ):
             with torch.no_grad():
                 theirs = run_watched(self._teacher, batch)
-            ours = run_watched(self._student, {key: _widened(x) for key, x in batch.items()})
+            widened = {key: _widened(x) for key, x in batch.items()}
+            if self._simulation is None:
+                ours = run_watched(self._student, widened)
+            else:
+                ours, simulated = self._simulation.with_layers(widened)
+                outputs.update(simulated)
 
         # The output alone says too little: each token at each depth is a lesson of its own.
         errors, real = [], self._padding.of(batch)

@@ -11,6 +11,7 @@ STAGES = {
     "calibrated": "calibrated",
     "earlier": "earlier",
     "distilled": "distilled",
+    "int8": "int8",
 }
 MEASURES = {
     "cosine": "cosine to the original",

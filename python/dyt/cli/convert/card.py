@@ -39,6 +39,10 @@ _CARRIED = """
 
 It is for inference, in {dtype} or a more precise type. To train or edit it, call
 `dyt.restore_norms`."""
+_INT8 = """
+
+It was trained for `dyt export --int8`, which takes its scales from `int8.json`. The folder holds
+float32, and the column "int8" simulates the rounding."""
 _PICTURE = "\n![Held-out quality against steps](quality.png)\n"
 
 
@@ -54,7 +58,9 @@ def model_card(record: dict[str, Any], title: str, *, is_embedder: bool, has_pic
         kept=len(record["kept"]),
         version=record["versions"]["dyt"],
         steps=sum(run["steps"] or 0 for run in (*record["earlier"], record)),
-        limits=_CARRIED.format(**record) if record["method"] == "carrier" else "",
+        limits=_CARRIED.format(**record)
+        if record["method"] == "carrier"
+        else _INT8 * record["int8"],
         saved=STAGES[record["saved"]],
         table=quality_table(record["quality"]).markdown(),
         picture=_PICTURE if has_picture else "",

@@ -15,7 +15,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from dyt.cli.workspace import DISTILLATION, Workspace
+from dyt.cli.workspace import Workspace
 from dyt.post_training.distillation import Distiller, Step
 
 _MIN_SECONDS_BETWEEN = 20
@@ -41,11 +41,14 @@ def load_tensors(workspace: Workspace, name: str) -> tuple[dict[str, Tensor], di
 
 
 class Checkpoints:
-    def __init__(self, workspace: Workspace, distiller: Distiller, history: list[Any]) -> None:
+    def __init__(
+        self, workspace: Workspace, name: str, distiller: Distiller, history: list[Any]
+    ) -> None:
         """Takes `distiller` and the history of its quality to where the last run stopped."""
         self._workspace, self._distiller, self._history = workspace, distiller, history
+        self._name = name
         self._due = time.monotonic() + _MIN_SECONDS_BETWEEN
-        state, notes = load_tensors(workspace, DISTILLATION)
+        state, notes = load_tensors(workspace, name)
         if state:
             distiller.load(state)
             distiller.position = Step(**json.loads(notes["position"]))
@@ -55,7 +58,7 @@ class Checkpoints:
         started = time.monotonic()
         position = json.dumps(dataclasses.asdict(self._distiller.position))
         notes = {"position": position, "history": json.dumps(self._history)}
-        save_tensors(self._workspace, DISTILLATION, self._distiller.state(), **notes)
+        save_tensors(self._workspace, self._name, self._distiller.state(), **notes)
         now = time.monotonic()
         self._due = now + max(_MIN_SECONDS_BETWEEN, _TIME_PER_SAVE * (now - started))
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -75,6 +76,14 @@ def convert(
             "is measured in it; the folder holds float32."
         ),
     ] = None,
+    int8: Annotated[
+        bool,
+        typer.Option(
+            "--int8",
+            help="Prepare for dyt export --int8: the last part of distilling has the rounding "
+            "simulated, and quality is measured with it.",
+        ),
+    ] = False,
     original: options.Original = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
@@ -102,6 +111,7 @@ def convert(
             method=method,
             dtype=dtype,
             original=original,
+            int8=int8,
         )
         from dyt.cli.workspace import Workspace
 
@@ -143,6 +153,11 @@ def _summary(record: dict[str, Any], worst: str, output: Path) -> str:
         f"Saved the {STAGES[record['saved']]} model, the best of those measured.",
         *([_CARRIED.format(record["dtype"], record["added_bytes"] / 1e6)] if is_carried else []),
         _VERDICTS[record["verdict"]],
+        *(
+            [f"To export it: dyt export {shlex.quote(str(output))} --int8 -o model.onnx"]
+            if record["int8"]
+            else []
+        ),
         f"The report: {output / 'README.md'}",
         f"The model:  dyt.from_pretrained({str(output)!r})",
     ]

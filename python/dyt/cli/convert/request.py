@@ -29,6 +29,7 @@ class Request:
     method: Literal["auto", "carrier", "curve"] = "auto"
     dtype: str | None = None
     original: str | None = None
+    int8: bool = False
 
     def __post_init__(self) -> None:
         if self.minutes is not None and self.steps is not None:

@@ -15,7 +15,7 @@ import dyt
 from dyt.analysis.batches import sent_to
 from dyt.analysis.norms import find_norms
 from dyt.analysis.selection import select
-from dyt.cli import origin
+from dyt.cli import int8_scales, origin
 from dyt.cli.convert import carrying, language, saving
 from dyt.cli.convert.checkpoints import Checkpoints, polite_stop
 from dyt.cli.convert.earlier import find_start
@@ -24,12 +24,16 @@ from dyt.cli.convert.request import Request
 from dyt.cli.errors import CommandError
 from dyt.cli.inputs import calibration_batches, describe_data, open_inputs, require_data
 from dyt.cli.progress import say, stage
+from dyt.cli.quiet import quiet_exporter
 from dyt.cli.reading import fingerprint
-from dyt.cli.workspace import Workspace
+from dyt.cli.workspace import DISTILLATION, INT8_DISTILLATION, Workspace
 from dyt.data.datasets import Labelled, RunningText
 from dyt.hub.record import replace_norms
+from dyt.integer.scales import Scales
+from dyt.integer.simulation import Simulation
 from dyt.post_training.calibration import carrier_obstacle, norms_to_replace
 from dyt.post_training.distillation import Distiller, Step
+from dyt.post_training.optimizer import lookup_tables
 from dyt.post_training.precision import running_in
 from dyt.post_training.quality import best, compare, verdict
 from dyt.post_training.timing import time_both
@@ -45,7 +49,16 @@ _WRITING_SHARE, _ROWS_A_STEP, _MAX_ROWS = 0.15, 1.5, 16_384
 # The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
 _COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3
 # The fitted model, and two checkpoints of four copies each while one replaces the other.
-_COPIES_ON_DISK = 9
+_COPIES_ON_DISK, _COPIES_IN_A_CHECKPOINT = 9, 4
+# The share of a run that has the rounding simulated. Before it, the ranges are still moving.
+_SIMULATED_SHARE = 0.5
+
+
+def _check_int8(method: str, dtype: str) -> None:
+    if method == "carrier":
+        raise CommandError(int8_scales.NOT_CARRIED)
+    if dtype != "float32":
+        raise CommandError(f"--int8 cannot go with --dtype {dtype}; pass --dtype float32")
 
 
 class Conversion:
@@ -66,12 +79,16 @@ class Conversion:
         before = self._earlier.record if self._earlier else {}
         self._dtype = request.dtype or before.get("dtype", "float32")
         self.dtype: torch.dtype = getattr(torch, self._dtype)
+        self._is_int8 = request.int8 or before.get("int8", False)
+        if self._is_int8:
+            _check_int8(before.get("method", request.method), self._dtype)
         self._steps_before = self._earlier.steps if self._earlier else 0
         self._seed = request.seed * _SEED_STRIDE + self._steps_before
         self.held_out = self.dataset.held_out()
         self._batches = calibration_batches(self.subject, self.dataset, self._seed)
         self._norms = norms_to_replace(self.original, self._batches[0], request.keep)
-        self._may_carry = not self._earlier and request.method != "curve" and self._can_carry()
+        wants_curves = self._earlier or self._is_int8 or request.method == "curve"
+        self._may_carry = not wants_curves and self._can_carry()
         self.quality: dict[str, Any] = {}
         self.history: list[dict[str, Any]] = []
         self.worst_examples: list[tuple[float | None, str]] = []  # The user's: never saved.
@@ -89,6 +106,7 @@ class Conversion:
     def _claim(self, digests: list[str]) -> None:
         request = self._request
         copies = (_COPIES_ON_DISK if request.distils else 1) + 2 * self._may_carry
+        copies += _COPIES_IN_A_CHECKPOINT * (self._is_int8 and request.distils)
         self._workspace.require_space(copies * saving.checkpoint_bytes(self.original))
         self._workspace.claim(
             {
@@ -97,6 +115,7 @@ class Conversion:
                 "start": self._earlier and self._earlier.fingerprint(self.subject),
                 "data": digests,
                 "dtype": self._dtype,
+                "int8": self._is_int8,
                 "keep": list(request.keep),
                 **{key: getattr(request, key) for key in ("method", "minutes", "steps", "seed")},
             }
@@ -114,14 +133,18 @@ class Conversion:
         for name, make in makers.items():
             student = make()
             self._measure(name, student)
-        steps = 0
+        steps, scales = 0, None
         if self._request.distils:
             self._note(0, self.quality[name])
-            steps = self._distil(carrying.with_own_weights(student))
+            carrying.with_own_weights(student)
+        if self._is_int8:
+            steps, scales = self._distil_for_int8(student)
+        elif self._request.distils:
+            steps = self._distil(student)
             self._note(steps, self._measure("distilled", student))
 
         worst = {name: quality.pop("worst_examples") for name, quality in self.quality.items()}
-        saved = best(self.quality)
+        saved = "int8" if self._is_int8 else best(self.quality)
         self.worst_examples = worst[saved]
         if self.quality[saved] != list(self.quality.values())[-1]:
             del student  # Making the better one again takes less memory than keeping it.
@@ -137,6 +160,8 @@ class Conversion:
             self.timing = time_both(self.original, student, self._batches[0])
             record = self._record(student, saved, steps, stress)
             saving.save(self._workspace.result, student, self.subject, record, self._batches)
+            if scales:
+                int8_scales.save(self._workspace.result, student, scales)
         self._workspace.publish()
         return record
 
@@ -198,8 +223,38 @@ class Conversion:
             carrying.save_fitted(self._workspace, model)
         return model
 
-    def _distil(self, student: nn.Module) -> int:
-        """Returns the number of steps."""
+    def _distil_for_int8(self, student: nn.Module) -> tuple[int, Scales]:
+        """Returns the number of steps, and the scales that the student has learnt to live with."""
+        if layouts_in(student):
+            raise CommandError(int8_scales.NOT_CARRIED)
+        with quiet_exporter():  # First, since some models cannot be traced.
+            trained = set(student.parameters()) - lookup_tables(student)
+            simulation = Simulation(student, self._batches[0], trained)
+        known = self._earlier and self._earlier.scales(student)
+        steps, share = 0, 1.0
+        if not (known and simulation.fits(known)):
+            if self._request.distils:
+                share = _SIMULATED_SHARE
+                steps = self._distil(student, 0, 1 - share)
+            with stage("Choosing the scales"):
+                simulation.calibrate(self._batches)
+        if self._request.distils:
+            steps += self._distil(student, 1 - share, 1, steps, simulation)
+            self._measure("distilled", student)
+        quality = self._measure("int8", simulation)
+        if self._request.distils:
+            self._note(steps, quality)
+        return steps, simulation.scales
+
+    def _distil(
+        self,
+        student: nn.Module,
+        begin: float = 0,
+        end: float = 1,
+        before: int = 0,
+        simulation: Simulation | None = None,
+    ) -> int:
+        """Makes the part of the run from `begin` to `end`, and returns its number of steps."""
         minutes, steps = self._request.minutes, self._request.steps
         if isinstance(self.dataset, RunningText) and (text := self._own_text()):
             if minutes:
@@ -215,18 +270,25 @@ class Conversion:
             self.original,
             self._batches[0],
             validation=list(itertools.islice(checks, _VALIDATION_BATCHES)),
-            minutes=minutes,
-            steps=steps,
+            minutes=minutes and minutes * (end - begin),
+            steps=steps and int(steps * end) - int(steps * begin),
+            earlier_steps=self._steps_before + before,
+            holds_down_outliers=self._is_int8 and simulation is None,
+            simulation=simulation,
             pooling=modules.pooling if modules else "mean",
         ) as work:
-            checkpoints = Checkpoints(self._workspace, work, self.history)
+            file, title = DISTILLATION, "Distilling"
+            if simulation:
+                file, title = INT8_DISTILLATION, "Distilling in int8"
+            checkpoints = Checkpoints(self._workspace, file, work, self.history)
             start = work.position
             if start.steps:
                 say(f"Resuming after {start.steps} steps, {start.seconds:.0f} seconds into the run")
-            with polite_stop() as stop, stage("Distilling", start.done) as update:
-                for step in work.run(self.dataset.stream(self._seed + start.steps + 1)):
+            with polite_stop() as stop, stage(title, start.done) as update:
+                for step in work.run(self.dataset.stream(self._seed + before + start.steps + 1)):
                     if work.was_validated:
-                        self._note(step.steps, self.compare(student, self.held_out))
+                        quality = self.compare(simulation or student, self.held_out)
+                        self._note(before + step.steps, quality)
                     if stop.is_set():
                         checkpoints.save()
                         raise KeyboardInterrupt("interrupted; the same command resumes the run")
@@ -259,6 +321,7 @@ class Conversion:
             "device": str(self.original.device),
             "method": "carrier" if layouts_in(student) else "curve",
             "dtype": self._dtype,
+            "int8": self._is_int8,
             "added_bytes": ours - theirs,
             "minutes": request.minutes,
             "steps": steps,

@@ -12,8 +12,11 @@ from dyt.cli.errors import CommandError, one_line_errors
 from dyt.common.tables import Table, printable
 from dyt.onnx import library_path
 from dyt.onnx.files import is_ours, staged, weights_of
+from dyt.report.tables import quality_table
 
 VERSION = 1  # of what --json prints
+_LARGEST_SIZE = 1_000_000
+_REFERENCES = {"original": "the original", "float32": "the folder's model in float32"}
 
 
 def export(
@@ -22,15 +25,34 @@ def export(
     fused: Annotated[
         bool, typer.Option("--fused", help="Use dyt's own operators for ONNX Runtime.")
     ] = False,
+    int8: Annotated[
+        bool,
+        typer.Option("--int8", help="Write 8-bit integers with static scales, and score them."),
+    ] = False,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="AXIS=N",
+            help="Fix an axis, as in --size batch=1 --size length=128. May be repeated.",
+        ),
+    ] = None,
+    data: options.Data = None,
+    original: options.Original = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a converted model as ONNX, and check it against PyTorch in ONNX Runtime.
 
     It needs the extra onnx. DIR holds a converted transformers model of text, pictures or audio,
-    whose inputs are made up. The file is in float32, and takes pictures of the model's own size;
-    for anything else, call dyt.onnx.export. Memory must hold three copies of the weights.
-    --overwrite never replaces a file that this command did not write.
+    whose inputs are made up. The file takes pictures of the model's own size; for anything else,
+    call dyt.onnx.export. A sentence-transformers model also gives sentence_embedding. Memory must
+    hold three copies of the weights, or five for --int8. --overwrite never replaces a file that
+    this command did not write.
+
+    --int8 takes the scales that dyt convert --int8 trained, or else calibrates on --data. It scores
+    the file on a held-out part of --data, against the original if that is known.
     """
     with one_line_errors():
         for package in ("onnx", "onnxruntime", "onnxscript"):
@@ -38,18 +60,37 @@ def export(
                 raise CommandError(
                     f"{package} is missing; exporting needs pip install 'dyt[cli,onnx]'"
                 )
+        if fused and int8:
+            raise CommandError("pass --fused or --int8, not both; an int8 file is standard ONNX")
+        given = {"data": data, "original": original, "column": column, "encoding": encoding}
+        if not int8 and (extra := [name for name, value in given.items() if value is not None]):
+            raise CommandError(f"--{extra[0]} is for --int8")
+        sizes = dict(map(_parse_size, size or []))
         library = library_path() if fused else None
         output = output.expanduser()
         _check_output(output, overwrite)
+        from dyt.cli.export.int8 import Request
         from dyt.cli.export.steps import export_and_check, load_converted, weight_bytes
 
-        size = weight_bytes(folder)  # refuses a wrong folder before one is made for the output
+        weights = weight_bytes(folder)  # refuses a wrong folder before one is made for the output
         with staged(output) as draft:
-            found = export_and_check(load_converted(folder, size, draft.parent), draft, fused)
+            model = load_converted(folder, weights, draft.parent)
+            request = Request(folder, data, column, encoding, original) if int8 else None
+            found = export_and_check(model, folder, draft, fused, sizes, request)
             files = [output, weights_of(output)] if weights_of(draft).exists() else [output]
             _check_output(output, overwrite)  # Another run may have ended meanwhile.
         record = {"version": VERSION, "files": list(map(str, files)), "library": library, **found}
         print(json.dumps(record, indent=1) if as_json else _summary(record))
+
+
+def _parse_size(text: str) -> tuple[str, int]:
+    axis, _, number = text.partition("=")
+    if not (number.isdecimal() and 0 < int(number) <= _LARGEST_SIZE):
+        raise CommandError(
+            f"--size takes an axis and a number from 1 to {_LARGEST_SIZE:,}, as in length=128, "
+            f"but is {text}"
+        )
+    return axis, int(number)
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -69,15 +110,35 @@ def _summary(record: dict[str, Any]) -> str:
         for kind in ("input", "output")
         for name, port in record[f"{kind}s"].items()
     ]
-    lines = [
-        f"Wrote {' and '.join(record['files'])}.",
-        "On inputs of other sizes, ONNX Runtime differs from PyTorch by at most "
-        f"{record['error']:.1e} of an output's largest value.",
-    ]
+    tables = [Table(["name", "", "dtype", "shape"], rows, [])]
+    lines = [f"Wrote {' and '.join(record['files'])}."]
+    if int8 := record["int8"]:
+        tables += [quality_table({"int8": int8["quality"]})] if int8["quality"] else []
+        lines += _int8_lines(int8)
+    else:
+        lines.append(
+            "On inputs of other sizes, ONNX Runtime differs from PyTorch by at most "
+            f"{record['error']:.1e} of an output's largest value."
+        )
     if record["limits"]:
         lines.append(f"The file refuses to run unless {' and '.join(record['limits'])}.")
     if record["library"]:
         lines.append(f"To run it, register the library {record['library']}")
-    return f"{Table(['name', '', 'dtype', 'shape'], rows, [])}\n\n" + "\n".join(
-        map(printable, lines)
+    return "\n\n".join([*map(str, tables), "\n".join(map(printable, lines))])
+
+
+def _int8_lines(int8: dict[str, Any]) -> list[str]:
+    lines = []
+    for found in int8["leftovers"]:
+        operators = ", ".join(f"{count} {name}" for name, count in found["operators"].items())
+        lines.append(f"In {found['precision']}: {operators}; {found['reason']}.")
+    lines = lines or ["Every operator runs in 8 bits."]
+    if int8["quality"] is None:
+        return [*lines, "The file is NOT scored; pass --data for that."]
+    lines.append(
+        f"On {int8['data']}, against {_REFERENCES[int8['compared_with']]}, the file's verdict is: "
+        f"{int8['verdict']}."
     )
+    if int8["scales"] == "calibrated" and int8["verdict"] in ("fair", "poor"):
+        lines.append("To bring it closer, pass the folder to dyt convert --int8.")
+    return lines

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dyt.analysis import made_up_inputs
 from dyt.analysis.batches import run
 from dyt.analysis.snapshot import leaving_no_mark
-from dyt.cli.errors import resource_problem
+from dyt.cli.errors import CommandError, resource_problem
 
 _KNOWN = {"input_ids", "decoder_input_ids", "pixel_values", "input_values", "input_features"}
 _GUESSES = 16
@@ -24,6 +25,44 @@ class RandomInputs:
     model: Any
     shapes: dict[str, list[int]]  # of one example
     axes: dict[str, dict[int, str]]  # those that may have any size
+    fixed: dict[str, int] = field(default_factory=dict)  # the sizes that some of them are held to
+
+    @property
+    def free_axes(self) -> dict[str, dict[int, str]]:
+        return {
+            name: {axis: label for axis, label in axes.items() if label not in self.fixed}
+            for name, axes in self.axes.items()
+        }
+
+    def fixed_to(self, sizes: dict[str, int]) -> RandomInputs:
+        labels = list(dict.fromkeys(x for axes in self.axes.values() for x in axes.values()))
+        if unknown := sorted(sizes.keys() - labels):
+            raise CommandError(
+                f"--size names {unknown[0]}, but the axes that can vary are {', '.join(labels)}"
+            )
+        fixed = replace(self, fixed=sizes)
+        if sizes and not fixed.accepted():
+            asked = ", ".join(f"{label}={size}" for label, size in sizes.items())
+            raise CommandError(f"the model does not take inputs with {asked}")
+        return fixed
+
+    def freed(self) -> RandomInputs:
+        return replace(self, fixed={})
+
+    def fitted(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Real data with these inputs, cut or padded to each fixed size but the batch's."""
+        first, inputs = batch[next(iter(self.shapes))], {}
+        for name, axes in self.axes.items():
+            x = batch.get(name)
+            if x is None:  # a mask, or token types
+                along = max(self.axes[next(iter(self.shapes))])
+                x = torch.full([len(first), first.shape[along]], int(name == "attention_mask"))
+            for axis, label in axes.items():
+                if axis and label in self.fixed:
+                    missing = self.fixed[label] - x.shape[axis]
+                    x = nn.functional.pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, missing])
+            inputs[name] = x
+        return inputs
 
     def make(self, stretch: float = 1) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(0)
@@ -31,9 +70,10 @@ class RandomInputs:
         for name, sizes in self.shapes.items():
             free = self.axes[name]
             shape = [2, *(int(n * stretch) if i in free else n for i, n in enumerate(sizes, 1))]
+            shape = [self.fixed.get(free.get(i, ""), n) for i, n in enumerate(shape)]
             if name == "attention_mask":
                 inputs[name] = torch.ones(shape, dtype=torch.int64)
-                inputs[name][1:, -3:] = 0
+                inputs[name][1:, 1:][:, -3:] = 0
             elif name.endswith("_ids"):
                 config = self.model.config.get_text_config()
                 words = 2 if name == "token_type_ids" else config.vocab_size

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
 import shutil
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import dyt
-from dyt.cli.errors import CommandError, causes, resource_problem
+from dyt.cli.errors import CommandError
 from dyt.cli.export.inputs import find_inputs
+from dyt.cli.export.int8 import Int8Export, Request
+from dyt.cli.export.pooling import pooled, pooling_in
 from dyt.cli.memory import require_memory
 from dyt.cli.models import quieten
 from dyt.cli.progress import stage
-from dyt.hub import record
+from dyt.cli.quiet import quiet_exporter
 from dyt.hub.loading import read_config
+from dyt.hub.record import KEY
 from dyt.onnx.writing import write
 
 _USE_PYTHON = "load it with dyt.from_pretrained, and pass inputs of your own to dyt.onnx.export"
@@ -34,7 +32,7 @@ def weight_bytes(folder: Path) -> int:
         problem = "has no config.json" if folder.is_dir() else "is not a folder"
         raise CommandError(f"{folder} {problem}; pass one that dyt convert wrote")
     settings = read_config(str(folder), {})
-    if record.KEY not in settings:
+    if KEY not in settings:
         raise CommandError(f"{folder} is not a converted model; run dyt convert on it first")
     if "_diffusers_version" in settings:
         raise CommandError(f"{folder} is a diffusers model; {_USE_PYTHON}")
@@ -54,39 +52,26 @@ def load_converted(folder: Path, size: int, destination: Path) -> Any:
 
 
 @torch.no_grad()
-def export_and_check(model: Any, path: Path, fused: bool) -> dict[str, Any]:
+def export_and_check(
+    model: Any, folder: Path, path: Path, fused: bool, sizes: dict[str, int], int8: Request | None
+) -> dict[str, Any]:
     """Exports the model, and returns the file's inputs, outputs, limits and largest error."""
     inputs = find_inputs(model)
     if inputs is None:
         raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
-    with stage("Exporting and checking"), _quiet_exporter():
-        written = write(model, inputs.make(), path, fused, inputs.axes)
-    return {
+    inputs, pooling = inputs.fixed_to(sizes), pooling_in(folder)
+    integers = int8 and Int8Export(int8, model, inputs)
+    with stage("Exporting and checking"), quiet_exporter():
+        written = write(pooled(model, pooling), inputs.make(), path, fused, inputs.free_axes)
+    record = {
         "inputs": _describe(written.session.get_inputs()),
         "outputs": _describe(written.session.get_outputs()),
         "limits": list(map(str, written.limits)),
         "error": written.error,
     }
-
-
-@contextlib.contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """Silences PyTorch's exporter, and cuts its pages of error down to one line."""
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(),
-            contextlib.redirect_stderr(io.StringIO()),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or list(causes(error))[-1]).strip().partition("\n")[0]
-        problem = f"PyTorch cannot export this model: {cause[:300]}"
-        raise CommandError(resource_problem(error) or problem) from error
-    finally:
-        logging.disable(logging.NOTSET)
+    limits = written.limits
+    del written  # Its session holds the file, which the int8 one replaces.
+    return record | {"int8": integers and integers.write(path, limits, pooling)}
 
 
 def _describe(ports: list[Any]) -> dict[str, Any]:
