@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 results=benchmarks/results
 mkdir -p $results
+export TORCH_HOME=$PWD/build/torch  # so that the node in C++ serves only these runs
 
 # usage: save NAME COMMAND...   A run that fails leaves the old results.
 save() {
@@ -12,7 +13,11 @@ save() {
   mv "build/$1.json" "$results/$1.json"
 }
 
-layer() { save layer dyt bench --full --threads 1 --threads 2 --json; }
+layer() {
+  dyt info | grep -q "node.*C++" || dyt build-node
+  save layer dyt bench --full --threads 1 --threads 2 --json
+  save avx2 python benchmarks/avx2.py
+}
 
 core() {
   for highway in ON OFF; do

@@ -80,6 +80,12 @@ def trials_for(
     return trials
 
 
+def rounding_error(model: nn.Module) -> float:
+    """The change in a trial that the model's narrowest dtype can explain."""
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
+    return math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
+
+
 @contextlib.contextmanager
 def guessing() -> Iterator[None]:
     """Suppresses errors and warnings, for a forward pass on made-up inputs that may not fit."""

@@ -1,6 +1,7 @@
 """The layer alone, called from Python as a model calls it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
 from dyt.functional import add_dyt
 from dyt.layer import DyT
+from dyt.ops import dispatch
 from dyt.surgery.adoption import adopt
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -23,10 +25,12 @@ ROUNDS = 15
 _TRAIN_FROM = 100_000  # elements; below it autograd's own cost hides the layer's
 _HUGE_PAGES_FROM = 32 << 20  # bytes
 _SMALL_PAGES = "dyt, small pages"
+_PYTHON_NODE = "dyt, Python node"
 _NORMS = ("LayerNorm", "RMSNorm", "compiled LayerNorm", "compiled RMSNorm")
 _SPEEDUPS = {
     "fastest norm": ("dyt", _NORMS),
     "fastest norm, small pages": (_SMALL_PAGES, _NORMS),
+    "fastest norm, Python node": (_PYTHON_NODE, _NORMS),
     "LayerNorm": ("dyt", ["LayerNorm"]),
     "four-line": ("dyt", ["four-line"]),
     "four-line, adopted": ("adopted", ["four-line"]),
@@ -46,6 +50,17 @@ def _on_small_pages(job: Job) -> Job:
             job()
         finally:
             set_huge_pages(before)
+
+    return run
+
+
+def _with_python_node(job: Job) -> Job:
+    def run() -> None:
+        built, dispatch.node_apply = dispatch.node_apply, None
+        try:
+            job()
+        finally:
+            dispatch.node_apply = built
 
     return run
 
@@ -79,10 +94,17 @@ def against_norms(shape: tuple[int, int], dtype: torch.dtype, *, train: bool, fu
             jobs["adopted"] = job(adopted, adopted)
         if full and not train and dtype == torch.float32 and peers.installed("onnx", "onnxruntime"):
             jobs["ONNX Runtime"] = peers.onnx_layer_norm(x)
+        if train and dispatch.node_apply:
+            jobs[_PYTHON_NODE] = _with_python_node(jobs["dyt"])
         if x.nbytes >= _HUGE_PAGES_FROM:
             jobs[_SMALL_PAGES] = _on_small_pages(jobs["dyt"])
         suite = "forward + backward" if train else "forward"
         return compare(suite, _name(shape), dtype, jobs, _SPEEDUPS, ROUNDS)
+
+
+def host_time() -> Row:
+    """Forward and backward with next to no arithmetic, which is what a fast GPU waits for."""
+    return replace(against_norms((1, 64), torch.float32, train=True, full=False), suite="host")
 
 
 @torch.no_grad()
@@ -118,7 +140,9 @@ def fused_add(shape: tuple[int, int], dtype: torch.dtype) -> Row:
 
 
 def comparisons(*, full: bool) -> Iterator[Callable[[], Row]]:
-    """`full` adds the compiled peers, ONNX Runtime, images and the fused add."""
+    """`full` adds the host's time, compiled peers, ONNX Runtime, images and the fused add."""
+    if full:
+        yield host_time
     for dtype in DTYPES:
         for shape in SHAPES:
             yield partial(against_norms, shape, dtype, train=False, full=full)

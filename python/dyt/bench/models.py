@@ -27,7 +27,11 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "convnext-tiny": ("convnext", {}),
 }
 _MAX_PARAMETERS = 2 * 10**9
-_SPEEDUPS = {"dyt": ("dyt", ["norm"]), "no layer": ("no layer", ["norm"])}
+_SPEEDUPS = {
+    "dyt": ("dyt", ["norm"]),
+    "no layer": ("no layer", ["norm"]),
+    "dyt, over no layer": ("dyt", ["no layer"]),
+}
 
 
 class _Nothing(nn.Module):

@@ -13,7 +13,7 @@ from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, suits_a_
 from dyt.ops.checks import PLAIN_TYPES, check_arguments, check_residual
 from dyt.ops.first_use import trusted, warn_of_formula
 from dyt.ops.formula import Form, formula
-from dyt.ops.node import node_apply
+from dyt.ops.node import node_apply as node_apply
 
 
 def _eager_formula(form: Form, *inputs: Any) -> Tensor:

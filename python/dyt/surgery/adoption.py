@@ -12,17 +12,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from dyt.analysis.checking import Trial, require, trials_for
+from dyt.analysis.checking import Trial, require, rounding_error, trials_for
 from dyt.analysis.examples import Example, keyword_inputs
 from dyt.analysis.other_dyts import Match, recognise
 from dyt.analysis.recognition import could_be_norm, fingerprint
 from dyt.analysis.snapshot import all_or_nothing
 from dyt.common.dtypes import mixes
 from dyt.common.tables import Table
-from dyt.common.torch_internals import forward_hooks_of, forward_pre_hooks_of
+from dyt.common.torch_internals import PARAMETERS, forward_hooks_of, forward_pre_hooks_of
 from dyt.layer import DyT
 from dyt.ops.dispatch import apply
 
@@ -122,10 +121,10 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _judge(model: nn.Module, trial: Trial) -> str | None:
-    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
-    tolerance = max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
     change = trial.change()
-    return None if change <= tolerance else f"the output moved by {change:.2g} of its size"
+    return (
+        None if change <= rounding_error(model) else f"the output moved by {change:.2g} of its size"
+    )
 
 
 @functools.cache
@@ -165,26 +164,39 @@ def _subclass(base: Any) -> Any:
 
 def _on_our_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
     """None for an input on which the module is not known to be a DyT."""
-    squash, names, shape, layouts, dtypes = getattr(module, _MATCH)
-    alpha, weight, bias, shift = [name and _tensor(module, name) for name in names]
-    dtype = dtypes.get((x.dtype, alpha.dtype))
-    if dtype is None or not mixes(dtype, alpha.dtype) or x.is_nested:
+    # This is written for its overhead, which is as much as a small call's arithmetic.
+    squash, names, shape, layouts, dtypes = module.__dict__[_MATCH]
+    own = module.__dict__[PARAMETERS]
+    alpha, weight, bias, shift = [n and (own[n] if n in own else _tensor(module, n)) for n in names]
+    given, real, sizes = x.dtype, alpha.dtype, None if x.is_nested else x.shape
+    dtype = dtypes.get((given, real))
+    if dtype is None or sizes is None or not (dtype is real or mixes(dtype, real)):
         return None
+    is_on_cpu = x.is_cpu
     for other in (alpha, weight, bias, shift):
-        if other is not None and (other.dtype != alpha.dtype or other.device != x.device):
+        if other is not None and not (
+            other.dtype is real and (other.is_cpu if is_on_cpu else other.device == x.device)
+        ):
             return None
-    fitting = [first for first in layouts.get(x.dim(), ()) if _fits(x, shape, first)]
-    if len(fitting) != 1:
+    first = None
+    for layout in layouts.get(len(sizes), ()):
+        start = 1 if layout else len(sizes) - len(shape)
+        if sizes[start : start + len(shape)] == shape:
+            if first is not None:
+                return None
+            first = layout
+    if first is None:
         return None
-    weight, bias = [
-        p if p is None or p.shape == shape else p.reshape(shape) for p in (weight, bias)
-    ]
-    form = (shape or (x.shape[-1],), fitting[0], squash)
-    x = x if x.dtype == dtype else x.to(dtype)
+    if weight is not None and weight.dim() != len(shape):
+        weight = weight.reshape(shape)
+    if bias is not None and bias.dim() != len(shape):
+        bias = bias.reshape(shape)
+    form = (shape or (sizes[-1],), first, squash)
+    x = x if given is dtype else x.to(dtype)
     # Eager code keeps its input's order in memory, and what follows may count on that.
-    if x.is_contiguous() or (fitting[0] and x.movedim(1, -1).is_contiguous()):
+    if x.is_contiguous() or (first and x.movedim(1, -1).is_contiguous()):
         return apply(x, alpha, weight, bias, shift, form)
-    if x.dim() > 2 + len(shape[1:]) and not fitting[0] and x.transpose(-3, -2).is_contiguous():
+    if x.dim() > 2 + len(shape[1:]) and not first and x.transpose(-3, -2).is_contiguous():
         return apply(x.transpose(-3, -2), alpha, weight, bias, shift, form).transpose(-3, -2)
     return None
 
@@ -193,8 +205,3 @@ def _tensor(module: nn.Module, path: str) -> Any:
     for name in path.split("."):
         module = getattr(module, name)
     return module
-
-
-def _fits(x: Tensor, shape: tuple[int, ...], channels_first: bool) -> bool:
-    start = 1 if channels_first else x.dim() - len(shape)
-    return x.shape[start : start + len(shape)] == shape

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from dyt._core import carrier
 from dyt.analysis.batches import Batch, device_of, few_examples, looking, run_watched, sent_to
-from dyt.analysis.checking import Trial, guessing, require, trials_for
+from dyt.analysis.checking import Trial, guessing, require, rounding_error, trials_for
 from dyt.analysis.norms import Norm
 from dyt.hub.record import replace_norms, update_records
 from dyt.layer import DyT
@@ -174,8 +173,7 @@ def _as_exact_norm(layer: DyT, basis: Basis, eps: float) -> torch.utils.hooks.Re
 
 
 def _require_exact(model: nn.Module, trials: list[Trial]) -> None:
-    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
-    tolerance = 3 * math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
+    tolerance = 3 * rounding_error(model)
 
     def judge(trial: Trial) -> str | None:
         if (change := trial.change()) <= tolerance:
