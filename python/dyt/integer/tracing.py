@@ -12,9 +12,9 @@ from torch.export import Dim
 from dyt.analysis.batches import Batch, device_of, looking, run, sent_to
 from dyt.common.modes import unfused
 from dyt.layer import DyT
-from dyt.ops.formula import SQUASHES, Form, stand_in
 
 _UNCHANGED = {"alias", "clone", "contiguous", "detach", "dropout"}
+_VIEWS = {"_unsafe_view", "reshape", "view"}
 _CASTS = {"_to_copy", "to", "type_as"}
 
 
@@ -59,12 +59,14 @@ class Trace:
                 raise ValueError("the model's trace branches on values, or changes its grad mode")
             if node.op != "call_function":
                 continue
-            if name in _UNCHANGED or (name in _CASTS and is_float(node) and is_float(node.args[0])):
+            is_cast = name in _CASTS and is_float(node) and is_float(node.args[0])
+            is_alpha = name in _VIEWS and node.args[0] in self.tensors and node.args[1] == []
+            if name in _UNCHANGED or is_cast or is_alpha:
                 node.replace_all_uses_with(node.args[0])
                 self.graph.erase_node(node)
             elif name.startswith(("_assert", "sym_constrain")):
                 self.graph.erase_node(node)
-            elif name in ("view", "_unsafe_view"):  # The copies that they need are gone.
+            elif name in _VIEWS:  # The copies that they need are gone.
                 node.target = torch.ops.aten.reshape.default
 
     def arguments(self, batch: Batch) -> list[Tensor]:
@@ -103,28 +105,6 @@ def _export(flat: _Flat, tensors: list[Tensor]) -> Any:
     # The trace would take an axis of 1 to be fixed.
     tensors = [torch.cat([x, x]) if len(x) == 1 else x.clone() for x in tensors]
     axes = [dict.fromkeys(range(x.dim() if x.dim() < 4 else 1), Dim.AUTO) for x in tensors]
-    token = stand_in.set(_bare_formula)
-    try:
-        with looking(flat.model):
-            program = torch.export.export(flat, (tensors,), dynamic_shapes=(axes,), strict=False)
-            return program.run_decompositions({})  # which leaves no operator that works in place
-    finally:
-        stand_in.reset(token)
-
-
-def _bare_formula(
-    x: Tensor,
-    alpha: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    shift: Tensor | None,
-    form: Form,
-) -> Tensor:
-    shape, channels_first, squash = form
-    axes = (..., *[None] * (x.dim() - 1 - len(shape)))
-    y = SQUASHES[squash](x * alpha if shift is None else x * alpha + shift)
-    if weight is not None:
-        y = y * (weight[axes] if channels_first else weight)
-    if bias is not None:
-        y = y + (bias[axes] if channels_first else bias)
-    return y
+    with looking(flat.model):
+        program = torch.export.export(flat, (tensors,), dynamic_shapes=(axes,), strict=False)
+        return program.run_decompositions({})  # which leaves no operator that works in place

@@ -198,18 +198,19 @@ class Distiller:
     @torch.no_grad()
     def _validate(self) -> Tensor:
         with self._objective.products():
-            return torch.tensor([float(self._objective.exact_error(b)) for b in self._validation])
+            errors = [self._penalised(self._objective.exact_error, b) for b in self._validation]
+        return torch.tensor(list(map(float, errors)))
 
     @torch.no_grad()
     def _choose_rate(self) -> float:
         error = self._objective.errors(self._example)[1].nan_to_num()
         return float((_RATE_PER_ERROR * error).clamp(_MIN_RATE, _MAX_RATE))
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _penalised(self, error: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         if not self._holds_down_outliers:
-            return self._objective.loss(batch)
+            return error(batch)
         with penalising(self._student) as penalty:
-            return self._objective.loss(batch) + penalty()
+            return error(batch) + penalty()
 
     def _rate_at(self, last: Step) -> float:
         share = min((last.steps + 1) / _WARMUP_STEPS, 1, (1 - last.done) / _DECAY_SHARE)
@@ -225,7 +226,7 @@ class Distiller:
             if (batch := next(batches, None)) is None:
                 return
             with torch.enable_grad(), self._objective.products():
-                loss = self._loss(batch)
+                loss = self._penalised(self._objective.loss, batch)
                 loss.backward()
                 bad_steps = 0 if self._optimizer.step(self._rate_at(last)) else bad_steps + 1
             if bad_steps >= min(_MAX_BAD_STEPS, self._steps):
