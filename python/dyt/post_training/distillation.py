@@ -38,6 +38,9 @@ _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.8
 # After these, an encoder is held back by the noise of its steps, so they shrink as a square root.
 _FULL_RATE_STEPS = 200
+# One step in so many is not simulated, or values would drift past the ranges that clip them, and
+# spoil the model in float32.
+_FLOAT_EVERY = 4
 _MAX_BAD_STEPS = 20
 # The model is validated after each of these parts of a run, once it has made this many steps.
 _PARTS, _FIRST_VALIDATION = 4, 50
@@ -158,7 +161,8 @@ class Distiller:
         self._seconds = math.inf if minutes is None else 60 * minutes
         self._steps = math.inf if steps is None else steps
         self._example, self._validation = example, validation or [example]
-        self._objective = Objective(student, teacher, loss, pooling, simulation)
+        self._objective = Objective(student, teacher, loss, pooling)
+        self._simulated = simulation and Objective(student, teacher, loss, pooling, simulation)
         self._earlier_steps, self._holds_down_outliers = earlier_steps, holds_down_outliers
         self.position = Step()
         self.was_validated = False  # after the last step
@@ -199,6 +203,9 @@ class Distiller:
     def _validate(self) -> Tensor:
         with self._objective.products():
             errors = [self._penalised(self._objective.exact_error, b) for b in self._validation]
+        if self._simulated:
+            rounded = map(self._simulated.exact_error, self._validation)
+            errors = [a + (_FLOAT_EVERY - 1) * b for a, b in zip(errors, rounded, strict=True)]
         return torch.tensor(list(map(float, errors)))
 
     @torch.no_grad()
@@ -226,7 +233,10 @@ class Distiller:
             if (batch := next(batches, None)) is None:
                 return
             with torch.enable_grad(), self._objective.products():
-                loss = self._penalised(self._objective.loss, batch)
+                if self._simulated and last.steps % _FLOAT_EVERY:
+                    loss = self._simulated.loss(batch)
+                else:
+                    loss = self._penalised(self._objective.loss, batch)
                 loss.backward()
                 bad_steps = 0 if self._optimizer.step(self._rate_at(last)) else bad_steps + 1
             if bad_steps >= min(_MAX_BAD_STEPS, self._steps):

@@ -273,7 +273,7 @@ class Conversion:
             minutes=minutes and minutes * (end - begin),
             steps=steps and int(steps * end) - int(steps * begin),
             earlier_steps=self._steps_before + before,
-            holds_down_outliers=self._is_int8 and simulation is None,
+            holds_down_outliers=self._is_int8,
             simulation=simulation,
             pooling=modules.pooling if modules else "mean",
         ) as work:
