@@ -1,6 +1,7 @@
 // Fitting a squash to a curve: the weight and bias in closed form, alpha by a line search.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <vector>
 
@@ -84,7 +85,9 @@ struct Line {
 
 enum class Rule { least_squares, same_spread };
 
-Line fit_line(const Sums& raw, Rule rule, bool with_bias) {
+// `largest_offset` bounds what the bias has to cancel.
+Line fit_line(const Sums& raw, Rule rule, bool with_bias,
+              double largest_offset = std::numeric_limits<double>::infinity()) {
   const Sums sums = with_bias ? raw.centred() : raw;
   double weight = 0;
   // A channel that is constant, or wholly saturated, has no slope to find.
@@ -92,6 +95,8 @@ Line fit_line(const Sums& raw, Rule rule, bool with_bias) {
     weight = rule == Rule::least_squares ? sums.ty / sums.tt
                                          : std::sqrt(std::max(sums.yy, 0.0) / sums.tt);
   }
+  const double offset = std::abs(weight * raw.t / raw.count);
+  if (offset > largest_offset) weight *= largest_offset / offset;
   return {weight, with_bias ? (raw.y - weight * raw.t) / raw.count : 0,
           std::max(sums.yy - 2 * weight * sums.ty + weight * weight * sums.tt, 0.0)};
 }
@@ -161,10 +166,14 @@ dyt_layer_fit fit_layer(const dyt_curve& curve, dyt_squash squash, double* weigh
                         const dyt_executor* executor) {
   const double lowest_octave = -std::log2(static_cast<double>(curve.channels.size())) / 2;
   const std::vector<Points> channels(curve.channels.begin(), curve.channels.end());
+  // A channel that barely leaves saturation would get a huge weight, and the first token that did
+  // leave it would run away. No normalised value passes the square root of the width.
+  const double largest_offset = 4 * std::sqrt(static_cast<double>(channels.size()));
   std::vector<Line> lines(channels.size());
   const auto error_at = [&](double alpha) {
     detail::parallel_for(executor, std::ssize(channels), [&](std::int64_t i) {
-      lines[i] = fit_line(channels[i].sums(squash, alpha), Rule::same_spread, bias != nullptr);
+      lines[i] = fit_line(channels[i].sums(squash, alpha), Rule::same_spread, bias != nullptr,
+                          largest_offset);
     });
     double error = 0;
     for (const Line& line : lines) error += line.squared_error;

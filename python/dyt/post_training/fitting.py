@@ -31,6 +31,8 @@ _Paused = Pass[_Stop] | Replay[_Stop]
 _MASSIVE = 3
 # A norm that runs again is fitted again when its tokens have grown by this much, and at the end.
 _GROWTH = 1.25
+# As in the core's fit: in square roots of the width, the most that a channel's bias may cancel.
+_LARGEST_OFFSET = 4
 
 
 @dataclass
@@ -232,4 +234,6 @@ class LeastSquaresFit(Fit):
         t = functional.dyt(x, torch.tensor([alpha]), squash=self._squash)
         spread, mean = torch.var_mean(t, dim=0, correction=0)
         weight = ((t - mean) * y).mean(dim=0) / (spread + 1e-12)
+        largest = _LARGEST_OFFSET * x.shape[1] ** 0.5 / mean.abs()
+        weight = weight.clamp(-largest, largest)
         return weight, y.mean(dim=0) - weight * mean
