@@ -26,6 +26,7 @@ nav:
       - guides/fine-tune.md
       - guides/fold.md
       - guides/export-to-onnx.md
+      - guides/run-in-int8.md
       - guides/run-on-a-gpu.md
       - guides/use-from-cpp.md
       - guides/use-in-your-engine.md
@@ -42,6 +43,7 @@ nav:
       - measurements/speed.md
       - measurements/gpu.md
       - measurements/onnx.md
+      - measurements/int8.md
       - measurements/engines.md
       - measurements/folding.md
 

@@ -19,7 +19,6 @@ ROOT = Path(__file__).parent.parent
 CHART = ROOT / "docs/images/speed.png"
 MODELS = {
     "llama": "LLaMA-7B, 2 blocks",
-    "decoding": "SmolLM2-135M",
     "vit": "ViT-B/16",
     "convnext": "ConvNeXt-T",
 }
@@ -69,23 +68,33 @@ def on_small_pages(row: Json, peer: str) -> float:
     return float(speedups.get(f"{peer}, small pages", speedups[peer])["median"])
 
 
+def mean_and_range(ratios: list[float]) -> str:
+    return f"{geometric_mean(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
 def summary() -> Table:
     def line(label: str, rows: list[Json], peer: str) -> list[str]:
         huge = [row["speedups"][peer]["median"] for row in rows]
-        small = [on_small_pages(row, peer) for row in rows]
-        cells = (f"{geometric_mean(r):.2f} ({min(r):.2f}-{max(r):.2f})" for r in (huge, small))
-        return [label, *cells]
+        return [label, *map(mean_and_range, (huge, [on_small_pages(row, peer) for row in rows]))]
 
     forward, images = (rows_of("layer", suite=name) for name in ("forward", "channels first"))
     large = [row for row in forward if not row["case"].startswith("1 x")]
     training = rows_of("layer", suite="forward + backward")
+
+    def with_huge_pages(label: str, rows: list[Json], peer: str) -> list[str]:
+        return [label, mean_and_range([row["speedups"][peer]["median"] for row in rows]), ""]
+
     return Table(
         ["speed-up of dyt", "with huge pages", "without"],
         [
             line("forward, over the fastest norm", forward, "fastest norm"),
             line("with backward", training, "fastest norm"),
+            with_huge_pages(
+                "the same, by the node in Python", training, "fastest norm, Python node"
+            ),
             line("forward from 197 rows, over the four-line DyT", large, "four-line"),
-            line("over that, compiled", large, "compiled four-line"),
+            with_huge_pages("the same, for that module adopted", large, "four-line, adopted"),
+            line("over the four-line DyT, compiled", large, "compiled four-line"),
             line("ConvNeXt's shapes, over timm's `LayerNorm2d`", images, "LayerNorm2d"),
             line(
                 "`add_dyt`, over an add and dyt", rows_of("layer", suite="add_dyt"), "add, then dyt"
@@ -135,10 +144,25 @@ def pages() -> dict[str, dict[str, Table]]:
                 ["dyt", "LayerNorm", "ONNX Runtime"],
                 {},
             ),
+            "decoding": timings(
+                rows_of("decoding"), "{case}", [], {"dyt": "speed-up", "no layer": "with no layer"}
+            ),
+            "avx2": timings(
+                rows_of("avx2"), "{case}, {dtype}, {suite}", ["dyt"], {"fastest norm": "speed-up"}
+            ),
+            "host": timings(
+                rows_of("layer", suite="host", threads=1),
+                "{case}",
+                ["dyt", "dyt, Python node", "LayerNorm", "RMSNorm"],
+                {},
+            ),
             "core": core(),
             "back ends": backends(),
             "models": timings(
-                models, "{suite}, {case}", [], {"dyt": "speed-up", "no layer": "with no layer"}
+                models,
+                "{suite}, {case}",
+                [],
+                {"dyt": "over the norms", "dyt, over no layer": "over no layer"},
             ),
         },
         "gpu": {

@@ -2,7 +2,7 @@
 
     python studies/int8/score.py CONVERTED FILES --test WikiText=wiki.txt [--pairs stsb.csv]
 
-The result goes to results/, for table.py. It holds nothing of the data.
+The result goes to results/, for page.py. It holds nothing of the data.
 """
 
 from __future__ import annotations
@@ -106,7 +106,9 @@ def main() -> None:
         }
 
     title = given.title or Path(record["model"]).name
-    facts = {key: record[key] for key in ("int8", "minutes", "steps", "versions")}
+    runs = [*record["earlier"], record]
+    facts = {key: record[key] for key in ("int8", "versions")}
+    facts |= {key: sum(run[key] or 0 for run in runs) for key in ("minutes", "steps")}
     file_name = re.sub(r"\W+", "-", title) + ("-int8" if record["int8"] else "") + ".json"
     given.results.mkdir(exist_ok=True)
     write_json(

@@ -2,7 +2,7 @@
 
     python studies/int8/speed.py FILES
 
-The result goes to results/speed.json, for table.py.
+The result goes to results/speed.json, for page.py.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
     pip install ethos-u-vela ai-edge-litert onnx-ir onnxruntime
     python studies/int8/vela.py FILES
 
-The files need fixed sizes. The result goes to results/vela.json, for table.py.
+The files need fixed sizes. The result goes to results/vela.json, for page.py.
 """
 
 from __future__ import annotations

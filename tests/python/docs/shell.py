@@ -83,7 +83,10 @@ def _check_without_running(words):
     if program == "make":
         make_recipe(*arguments)
         return
-    assert os.access(ROOT / program, os.X_OK), f"{program} cannot be run"
+    mode = os.X_OK
+    if program == "python":
+        (program, *arguments), mode = arguments, os.R_OK
+    assert os.access(ROOT / program, mode), f"{program} cannot be run"
     known = "".join(file.read_text() for file in (ROOT / program).parent.glob("*.*"))
     options = arguments if program.startswith("tools") else [a for a in arguments if a[0] == "-"]
     assert set(options) <= set(re.findall(r"[\w-]+", known)), f"{program} lacks {arguments}"
