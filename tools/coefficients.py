@@ -26,8 +26,8 @@ class Fit:
     q_degree: int
 
 
+COARSE_TANH = Fit("CoarseTanh", mp.tanh, "float", 5.25, 2, 2)
 FITS = [
-    Fit("CoarseTanh", mp.tanh, "float", 5.25, 2, 2),
     Fit("Erf", mp.erf, "float", 3.875, 5, 5),
     Fit("Erf", mp.erf, "double", 5.875, 12, 13),
 ]
@@ -82,6 +82,44 @@ def print_rational(fit: Fit) -> None:
     print(f"static constexpr {fit.real} q[] = {{{literals(q[1:], fit.real)}}};\n}};")
 
 
+def coarse_tanh(u: mp.mpf, offset: mp.mpf, q: Polynomial, *, fused: bool) -> mp.mpf:
+    """As the kernels round it, with a fused multiply-add or without."""
+
+    def mul_add(a: mp.mpf, b: mp.mpf, c: mp.mpf) -> mp.mpf:
+        return mp.fadd(a * b if fused else mp.fmul(a, b, prec=24), c, prec=24)
+
+    z = mul_add(u, u, offset)
+    return mul_add(u, mp.fdiv(z, mul_add(mul_add(q[0], z, q[1]), z, q[2]), prec=24), u)
+
+
+def print_coarse_tanh() -> None:
+    """The same fit as v + v * z / Q(z), with v = gain * u and z = v * v + offset."""
+    (gain, p1, p0), (_, q1, q0), error = minimax(COARSE_TANH)
+    # P / (gain * Q) = 1 + slope * (s + root) / Q(s), and s = (z - offset) / gain^2.
+    slope = p1 / gain - q1
+    root = (p0 / gain - q0) / slope
+    exact = [root * gain**2, 1 / gain**2, q1 - 2 * root, (root**2 - q1 * root + q0) * gain**2]
+    offset, *q = (mp.fdiv(c, slope if i else 1, prec=24) for i, c in enumerate(exact))
+
+    # The limit is the first float that gives exactly 1 both ways. None before it gives more.
+    def values(v: mp.mpf) -> set[mp.mpf]:
+        return {coarse_tanh(v, offset, q, fused=fused) for fused in (True, False)}
+
+    def short_of_one(v: mp.mpf) -> mp.mpf:
+        return v + v * (v * v + offset) / mp.polyval(q, v * v + offset) - (1 - 1e-6)
+
+    limit = mp.fadd(mp.findroot(short_of_one, gain * COARSE_TANH.limit), 0, prec=24)
+    while values(limit) != {1}:
+        assert max(values(limit)) <= 1
+        limit = mp.fadd(limit, 1e-30, prec=24, rounding="u")
+    print(f"\n// Relative error before rounding: {float(error):.1e}.")
+    print("template <> struct CoarseTanhTable<float> {")
+    print(f"static constexpr double gain = {literals([gain], 'double')};")
+    for name, value in (("limit", limit), ("offset", offset)):
+        print(f"static constexpr float {name} = {literals([value], 'float')};")
+    print(f"static constexpr float p[] = {{{literals(q, 'float')}}};\n}};")
+
+
 def print_tanh(real: str, terms: int) -> None:
     """f / tanh(f * ln(2) / 2) as a polynomial in f * f, for |f| <= 1/2."""
 
@@ -110,6 +148,7 @@ def main() -> None:
     print("#pragma once\n\nnamespace dyt::math {\n")
     for name in ("CoarseTanh", "Erf", "Tanh", "Exp"):
         print(f"template <class Real> struct {name}Table;")
+    print_coarse_tanh()
     for fit in FITS:
         print_rational(fit)
     print_tanh("float", 3)

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cpu/bfloat16_bits.hpp"
 #include "math/primitives.hpp"
 
 namespace dyt::DYT_TARGET {
@@ -23,7 +24,7 @@ inline constexpr int kStep = 2 * kLanes<typename E::Real>;
 
 template <class V, class D>
 DYT_INLINE void put(V v, D d, TFromD<D>* to, bool stream) {
-  if (stream) {
+  if (stream) [[unlikely]] {
     Stream(v, d, to);
   } else {
     StoreU(v, d, to);
@@ -65,20 +66,17 @@ struct Bfloat16 {
   using Stored = std::uint16_t;
   using Real = float;
 
-  DYT_INLINE static Floats load(const Stored* from) {
-    return BitCast(ScalableTag<float>(), ShiftLeft<16>(Extend(LoadU(HalfTag(), from))));
-  }
+  DYT_INLINE static Floats load(const Stored* from) { return load_as_upper_bits(from); }
 
   DYT_INLINE static PairOf<float> store(PairOf<float> v, Stored* to, bool stream) {
     const ScalableTag<Stored> d;
     const ScalableTag<std::int16_t> as_signed;
-    const Shorts upper = UpperBits(v[0], v[1]);
-    // The carry out of lower + 0x7fff + (upper & 1) rounds to nearest even.
-    const Shorts bias = Or(And(upper, Set(d, 1)), Set(d, 0x7ffe));
-    const Shorts carry = ShiftRight<15>(AverageRound(LowerBits(v[0], v[1]), bias));
+    const auto [upper, lower] = split_bits(v[0], v[1]);
+    // To nearest even: up from a lower half of 0x8000 if the upper is odd, and else from 0x8001.
+    const Shorts carry = ShiftRight<15>(SaturatedSub(lower, AndNot(upper, Set(d, 1))));
     // Saturation and the signed maximum keep the NaNs 0xffff and 0x7fff from wrapping to zero.
-    const Shorts rounded =
-        BitCast(d, Max(BitCast(as_signed, SaturatedAdd(upper, carry)), BitCast(as_signed, upper)));
+    const Shorts rounded = in_order(
+        BitCast(d, Max(BitCast(as_signed, SaturatedAdd(upper, carry)), BitCast(as_signed, upper))));
     put(rounded, d, to, stream);
     Stored copy[2 * kLanes<float>];
     StoreU(rounded, d, copy);

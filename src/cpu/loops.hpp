@@ -6,32 +6,9 @@
 
 #include "cpu/elements.hpp"
 #include "cpu/kernels.hpp"
-
-#define DYT_INLINE_LAMBDA __attribute__((always_inline))
+#include "cpu/sweep.hpp"
 
 namespace dyt::DYT_TARGET {
-
-// Runs finish(access, column, start(access, column)) over a row: whole steps, then what is left.
-// Each step starts before the last one finishes. Otherwise the finishing instructions would sit
-// in the processor's scheduler, and fill it, while they wait for a long chain to end.
-template <class E, class Start, class Finish>
-DYT_INLINE void sweep(std::int64_t columns, bool stream, const Start& start, const Finish& finish) {
-  const Whole whole{stream};
-  const std::int64_t end = columns & -kStep<E>;
-  if (end > 0) {
-    auto pending = start(whole, 0);
-    for (std::int64_t column = kStep<E>; column < end; column += kStep<E>) {
-      const auto next = start(whole, column);
-      finish(whole, column - kStep<E>, pending);
-      pending = next;
-    }
-    finish(whole, end - kStep<E>, pending);
-  }
-  if (end < columns) {
-    const Partial rest{columns - end};
-    finish(rest, end, start(rest, end));
-  }
-}
 
 // A shift takes registers that these loops lack, so a layer without one has loops of its own.
 template <class S, class E, cpu::Axis A, bool kShifted>
@@ -44,6 +21,9 @@ struct Loops {
   using Forward =
       std::conditional_t<std::is_same_v<E, Bfloat16> && !std::is_void_v<typename S::Coarse>,
                          typename S::Coarse, S>;
+  // Arithmetic is the limit with 16-bit elements, and in backward with narrow vectors.
+  static constexpr int kForwardLag = sizeof(T) == 2 ? 8 : 1;
+  static constexpr int kBackwardLag = sizeof(T) == 2 || sizeof(V) < 64 ? 4 : 1;
 
   DYT_INLINE static const T* row_of(cpu::Plane<const void> plane, std::int64_t row) {
     return static_cast<const T*>(plane.data) + row * plane.stride;
@@ -79,7 +59,13 @@ struct Loops {
     DYT_INLINE V operator()(V x) const {
       return kShifted ? MulAdd(alpha, x, shift) : Mul(alpha, x);
     }
+    DYT_INLINE Pair operator()(Pair x) const { return {(*this)(x[0]), (*this)(x[1])}; }
   };
+
+  template <class Q>
+  DYT_INLINE static Pair squash(Pair u) {
+    return {Q::value(D(), u[0]), Q::value(D(), u[1])};
+  }
 
   template <bool kAdd>
   static void forward(const cpu::Block& shared) {
@@ -100,25 +86,27 @@ struct Loops {
       const Parameter weight(block.weight, row);
       const Parameter bias(block.bias, row);
 
-      const auto squash = [&](Pair v) DYT_INLINE_LAMBDA {
-        return Pair{Forward::value(D(), argument(v[0])), Forward::value(D(), argument(v[1]))};
-      };
-      const auto start = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
+      const auto read = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
         prefetch<E>(x + i, block.x.ahead);
         const Pair v = access.load(E(), x + i);
-        if constexpr (!kAdd) return squash(v);
+        if constexpr (!kAdd) return argument(v);
         prefetch<E>(residual + i, block.other.ahead);
         const Pair added = access.load(E(), residual + i);
+        return Pair{Add(v[0], added[0]), Add(v[1], added[1])};
+      };
+      const auto start = [&](auto access, std::int64_t i, Pair v) DYT_INLINE_LAMBDA {
+        if constexpr (!kAdd) return squash<Forward>(v);
         // y is the DyT of the sum as it was rounded.
-        return access.store(E(), {Add(v[0], added[0]), Add(v[1], added[1])}, sum + i);
+        return argument(access.store(E(), v, sum + i));
       };
       const auto finish = [&](auto access, std::int64_t i, Pair started) DYT_INLINE_LAMBDA {
-        const Pair t = kAdd ? squash(started) : started;
+        const Pair t = kAdd ? squash<Forward>(started) : started;
         const Pair w = weight.at(access, i);
         const Pair b = bias.at(access, i);
         access.store(E(), {MulAdd(w[0], t[0], b[0]), MulAdd(w[1], t[1], b[1])}, y + i);
       };
-      sweep<E>(row + 1 < block.rows ? padded : block.columns, block.stream, start, finish);
+      sweep<E, kForwardLag>(row + 1 < block.rows ? padded : block.columns, block.stream, read,
+                            start, finish);
     }
     if (block.stream) FlushStream();
   }
@@ -143,12 +131,12 @@ struct Loops {
       V row_dweight = Zero(D());
       V row_dbias = Zero(D());
 
-      const auto start = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
+      const auto read = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
         prefetch<E>(x + i, block.x.ahead);
         prefetch<E>(dy + i, block.other.ahead);
-        const Pair v = access.load(E(), x + i);
-        return Pair{S::value(D(), argument(v[0])), S::value(D(), argument(v[1]))};
+        return argument(access.load(E(), x + i));
       };
+      const auto start = [](auto, std::int64_t, Pair u) DYT_INLINE_LAMBDA { return squash<S>(u); };
       const auto finish = [&](auto access, std::int64_t i, Pair t) DYT_INLINE_LAMBDA {
         const Pair v = access.load(E(), x + i);
         const Pair g = access.load(E(), dy + i);
@@ -172,7 +160,7 @@ struct Loops {
         }
         access.store(E(), {Mul(alpha, du[0]), Mul(alpha, du[1])}, dx + i);
       };
-      sweep<E>(block.columns, block.stream, start, finish);
+      sweep<E, kBackwardLag>(block.columns, block.stream, read, start, finish);
 
       dalpha = Add(dalpha, row_dalpha);
       dshift = Add(dshift, row_dshift);
@@ -204,13 +192,14 @@ inline void add(const float* x, const float* residual, float* sum, std::int64_t 
 
 template <class From, class To>
 void convert(const void* from, void* to, std::int64_t count) {
-  const auto load = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
-    return access.load(From(), static_cast<const typename From::Stored*>(from) + i);
+  const auto* source = static_cast<const typename From::Stored*>(from);
+  auto* target = static_cast<typename To::Stored*>(to);
+  const auto move = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
+    access.store(To(), access.load(From(), source + i), target + i);
   };
-  const auto store = [&](auto access, std::int64_t i, auto v) DYT_INLINE_LAMBDA {
-    access.store(To(), v, static_cast<typename To::Stored*>(to) + i);
-  };
-  sweep<From>(count, false, load, store);
+  const std::int64_t end = count & -kStep<From>;
+  for (std::int64_t i = 0; i < end; i += kStep<From>) move(Whole(), i);
+  if (end < count) move(Partial{count - end}, end);
 }
 
 }  // namespace dyt::DYT_TARGET

@@ -15,9 +15,10 @@ struct ExpTable;
 // Relative error before rounding: 7.4e-05.
 template <>
 struct CoarseTanhTable<float> {
-  static constexpr float limit = 5.25;
-  static constexpr float p[] = {5.16487032e-02F, 8.04772840e+00F, 7.89045772e+01F};
-  static constexpr float q[] = {3.43272517e+01F, 7.89045772e+01F};
+  static constexpr double gain = 5.1648703215354669e-02;
+  static constexpr float limit = 2.69722730e-01F;
+  static constexpr float offset = 3.18121091e-02F;
+  static constexpr float p[] = {3.08562207e+00F, 8.62331614e-02F, -4.13340237e-03F};
 };
 
 // Relative error before rounding: 1.6e-08.

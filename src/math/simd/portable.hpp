@@ -62,8 +62,7 @@ template <class V> DYT_INLINE V Sub(V a, V b) { return a - b; }
 template <class V> DYT_INLINE V Mul(V a, V b) { return a * b; }
 template <class V> DYT_INLINE V Div(V a, V b) { return a / b; }
 template <class V> DYT_INLINE V Neg(V v) { return -v; }
-template <class V> DYT_INLINE V And(V a, V b) { return a & b; }
-template <class V> DYT_INLINE V Or(V a, V b) { return a | b; }
+template <class V> DYT_INLINE V AndNot(V negated, V b) { return ~negated & b; }
 template <class V> DYT_INLINE V Max(V a, V b) { return a > b ? a : b; }
 template <int Bits, class V> DYT_INLINE V ShiftLeft(V v) { return v << Bits; }
 template <int Bits, class V> DYT_INLINE V ShiftRight(V v) { return v >> Bits; }

@@ -13,7 +13,7 @@ DYT_INLINE V AtLeast(V v, V limit) {
 }
 
 DYT_INLINE Words Extend(Halves halves) { return __builtin_convertvector(halves, Words); }
-DYT_INLINE Shorts AverageRound(Shorts a, Shorts b) { return (a | b) - ((a ^ b) >> 1); }
+DYT_INLINE Shorts SaturatedSub(Shorts a, Shorts b) { return Max(a, b) - b; }
 DYT_INLINE Shorts SaturatedAdd(Shorts a, Shorts b) { return (a + b) | (Shorts)(a + b < a); }
 
 template <class D>

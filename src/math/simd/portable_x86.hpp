@@ -31,8 +31,8 @@ using HalfRegister = __m128i;
 using Register = __m128i;
 #endif
 
-DYT_INLINE Shorts AverageRound(Shorts a, Shorts b) {
-  return (Shorts)DYT_X86(avg_epu16)((Register)a, (Register)b);
+DYT_INLINE Shorts SaturatedSub(Shorts a, Shorts b) {
+  return (Shorts)DYT_X86(subs_epu16)((Register)a, (Register)b);
 }
 DYT_INLINE Shorts SaturatedAdd(Shorts a, Shorts b) {
   return (Shorts)DYT_X86(adds_epu16)((Register)a, (Register)b);

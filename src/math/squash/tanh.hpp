@@ -27,11 +27,18 @@ struct Tanh : Squash {
     return CopySignToAbs(Div(MulAdd(g, sum, f), MulAdd(g, sum, a)), u);
   }
 
-  // Relative error: at most 8e-5, a fiftieth of bfloat16's smallest step.
+  // Relative error: at most 8e-5, a fiftieth of bfloat16's smallest step. This is an odd rational
+  // function of degree 5, divided out once and with the gain as its leading term. The limit is
+  // where it first rounds to exactly 1.
   struct Coarse : Squash {
+    using Table = math::CoarseTanhTable<float>;
+    static constexpr double kGain = Table::gain;
+
     template <class D, class V>
     DYT_INLINE static V value(D d, V u) {
-      return odd_rational<math::CoarseTanhTable<float>>(d, u);
+      const V v = clip(d, u, Table::limit);
+      const V z = MulAdd(v, v, Set(d, Table::offset));
+      return MulAdd(v, Div(z, polynomial<Table::p>(d, z)), v);
     }
   };
 
