@@ -5,6 +5,8 @@ import os
 
 # PyTorch and Inductor read this once, on import.
 os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+# Inductor's cache ignores it, and a loop written for 16 lanes would skip half of each row.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("build/inductor-avx2")
 
 from dyt._core.layer import backends, set_backend
 from dyt.bench import layers

@@ -26,16 +26,22 @@ class FourLineDyT(nn.Module):
 
 
 def compiled(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Compiles the module for this input, and raises if Inductor fell back to scalar code."""
+    """Compiles the module for this input, and raises if Inductor's code is scalar or wrong."""
     metrics = inductor_metrics()
 
     vectorised = metrics.generated_cpp_vec_kernel_count
     fast: Callable[[Tensor], Tensor] = torch.compile(module, dynamic=False, fullgraph=True)
-    fast(x)
+    y = fast(x)
     if metrics.generated_cpp_vec_kernel_count == vectorised:
         raise RuntimeError(
             f"torch.compile made no vector code for {type(module).__name__}, so it would be an "
             "unfair peer; check the C++ compiler that Inductor uses"
+        )
+    if not torch.allclose(y, module(x), rtol=0.05, atol=0.05):
+        raise RuntimeError(
+            f"the compiled {type(module).__name__} gives other values than the module. Inductor's "
+            "cache may hold code for another instruction set; set TORCHINDUCTOR_CACHE_DIR to an "
+            "empty folder"
         )
     return fast
 

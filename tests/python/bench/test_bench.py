@@ -2,6 +2,7 @@
 
 import json
 import sys
+import types
 from functools import partial
 
 import pytest
@@ -117,3 +118,16 @@ def test_info_says_why_no_cuda_kernel_is_in_use(monkeypatch):
     for built, words in (("sm_90", "sees no NVIDIA GPU"), ("", "this build has no CUDA kernels")):
         monkeypatch.setattr(sys.modules["dyt.cli.info"], "cuda_architectures", partial(str, built))
         assert words in CliRunner().invoke(app, ["info"]).stdout
+
+
+def test_a_compiled_peer_with_other_values_is_refused(monkeypatch):
+    counts = types.SimpleNamespace(generated_cpp_vec_kernel_count=0)
+
+    def skipping_half(x):
+        counts.generated_cpp_vec_kernel_count += 1
+        return torch.nn.functional.rms_norm(x, (8,)) * (torch.arange(8) < 4)
+
+    monkeypatch.setattr(peers, "inductor_metrics", lambda: counts)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: skipping_half)
+    with pytest.raises(RuntimeError, match="other values than the module"):
+        peers.compiled(torch.nn.RMSNorm(8), torch.ones(2, 8))
