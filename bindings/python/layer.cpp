@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "allocation.hpp"
 #include "areas.hpp"
 #include "dyt/cuda.h"
 #include "layout.hpp"
@@ -90,7 +91,7 @@ nb::object forward(nb::handle x, nb::handle alpha, nb::handle weight, nb::handle
   const Layout layout(call->x, call->axes);
   const Operand input = layout.read(x, call->x);
   dyt_output output;
-  nb::object y = layout.allocate(x, output);
+  nb::object y = layout.allocate(x, call->x, output);
   run<dyt_forward, dyt_cuda_forward>(*call, layout.shape(), input.tensor, output);
   return y;
 }
@@ -104,17 +105,16 @@ nb::object add_forward(nb::handle residual, nb::handle x, nb::handle alpha, nb::
   const Operand first = layout.read(x, call->x);
   const Operand second = layout.read(residual, *added);
   dyt_output outputs[2];
-  const nb::object y = layout.allocate(x, outputs[0]);
-  const nb::object sum = layout.allocate(x, outputs[1]);
+  const nb::object y = layout.allocate(x, call->x, outputs[0]);
+  const nb::object sum = layout.allocate(x, call->x, outputs[1]);
   run<dyt_add_forward, dyt_cuda_add_forward>(*call, layout.shape(), first.tensor, second.tensor,
                                              outputs[0], outputs[1]);
   return nb::make_tuple(y, sum);
 }
 
 nb::object gradient_like(nb::handle parameter, void*& data) {
-  static const nb::handle empty_like = torch_attribute("empty_like");
   if (parameter.is_none()) return nb::none();
-  nb::object gradient = empty_like(parameter);
+  nb::object gradient = empty_like(parameter, view_on_any_device(parameter, "a parameter"));
   data = view_on_any_device(gradient, "a gradient").data;
   return gradient;
 }
@@ -157,9 +157,10 @@ nb::object backward(nb::handle dy, nb::handle x, nb::handle alpha, nb::handle we
   const Operand gradient = layout.read(dy, *incoming);
   dyt_output dx;
   dyt_gradients out{};
-  nb::object result = nb::make_tuple(
-      layout.allocate(x, dx), gradient_like(alpha, out.alpha), gradient_like(weight, out.weight),
-      gradient_like(bias, out.bias), gradient_like(shift, out.shift));
+  nb::object result =
+      nb::make_tuple(layout.allocate(x, call->x, dx), gradient_like(alpha, out.alpha),
+                     gradient_like(weight, out.weight), gradient_like(bias, out.bias),
+                     gradient_like(shift, out.shift));
   const Scratch workspace(x, call->x, layout.shape());
   run<dyt_backward, dyt_cuda_backward>(*call, layout.shape(), input.tensor, gradient.tensor, dx,
                                        &out, workspace.data, workspace.size);

@@ -6,6 +6,8 @@
 #include <memory>
 #include <utility>
 
+#include "allocation.hpp"
+
 namespace dyt::python {
 namespace {
 
@@ -83,12 +85,12 @@ Operand Layout::read(nb::handle tensor, const View& view) const {
   return {std::move(copy), {data, stride, view.dtype}};
 }
 
-nb::object Layout::allocate(nb::handle x, dyt_output& output) const {
-  static const nb::handle empty_like = torch_attribute("empty_like");
+nb::object Layout::allocate(nb::handle x, const View& view, dyt_output& output) const {
+  static const nb::handle in_format = torch_attribute("empty_like");
   static const nb::handle contiguous = torch_attribute("contiguous_format");
   nb::object tensor = x_dense_ || channels_innermost_
-                          ? empty_like(x)
-                          : empty_like(x, nb::arg("memory_format") = contiguous);
+                          ? empty_like(x, view)
+                          : in_format(x, nb::arg("memory_format") = contiguous);
   const View made = view_on_any_device(tensor, "the output");
   if (!made.gpu) advise_huge_pages(made);
   output = {made.data, shape_.channels * shape_.inner, made.dtype};

@@ -35,7 +35,7 @@ class Layout {
   [[nodiscard]] dyt_shape shape() const { return shape_; }
   [[nodiscard]] Operand read(nb::handle tensor, const View& view) const;
   // A new tensor like x: contiguous, unless x is an image with its channels last in memory.
-  [[nodiscard]] nb::object allocate(nb::handle x, dyt_output& output) const;
+  [[nodiscard]] nb::object allocate(nb::handle x, const View& view, dyt_output& output) const;
 
  private:
   [[nodiscard]] std::optional<std::int64_t> row_stride(const View& view) const;

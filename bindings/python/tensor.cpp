@@ -12,6 +12,7 @@ using ParallelFor = std::int32_t (*)(std::int64_t begin, std::int64_t end, std::
 
 // These live as long as the process.
 const DLPackExchangeAPI* exchange = nullptr;
+void* torch_library = nullptr;
 ParallelFor torch_parallel_for = nullptr;
 PyObject* tensor_type = nullptr;
 PyObject* parameter_type = nullptr;
@@ -33,13 +34,10 @@ const DLPackExchangeAPI* find_exchange(nb::handle type) {
 }
 
 // torch._C is loaded already, and dlsym searches the libraries that it depends on.
-ParallelFor find_parallel_for(nb::handle torch) {
+void* find_library(nb::handle torch) {
   const nb::bytes path(
       nb::module_::import_("os").attr("fsencode")(torch.attr("_C").attr("__file__")));
-  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  void* symbol = library != nullptr ? dlsym(library, "torch_parallel_for") : nullptr;
-  if (symbol == nullptr) throw nb::import_error("torch_parallel_for is missing from this torch");
-  return reinterpret_cast<ParallelFor>(symbol);
+  return dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
 }
 
 std::optional<dyt_dtype> dtype_of(DLDataType type) {
@@ -73,7 +71,15 @@ void connect_to_torch() {
   tensor_type = torch_attribute("Tensor").ptr();
   parameter_type = nb::object(torch.attr("nn").attr("Parameter")).release().ptr();
   exchange = find_exchange(tensor_type);
-  torch_parallel_for = find_parallel_for(torch);
+  torch_library = find_library(torch);
+  torch_parallel_for = reinterpret_cast<ParallelFor>(torch_symbol("torch_parallel_for"));
+  if (torch_parallel_for == nullptr) {
+    throw nb::import_error("torch_parallel_for is missing from this torch");
+  }
+}
+
+void* torch_symbol(const char* name) {
+  return torch_library != nullptr ? dlsym(torch_library, name) : nullptr;
 }
 
 nb::handle torch_attribute(const char* name) {

@@ -17,6 +17,9 @@ namespace nb = nanobind;
 // Called once, on import.
 void connect_to_torch();
 
+// A function of libtorch's C interface, or null if this torch lacks it.
+void* torch_symbol(const char* name);
+
 const dyt_executor* torch_executor();
 
 // The stream on which PyTorch would queue this thread's next operation for that GPU.

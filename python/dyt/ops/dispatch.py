@@ -38,27 +38,29 @@ def apply(
     # Written out here and below, since a call would cost 1% of a small layer's time.
     plain = type(x) in PLAIN_TYPES and not is_dynamo_compiling() and not is_watched()
     if plain and (x.is_cpu or (x.is_cuda and trusted(x, form[2]))):
-        if node_apply and is_grad_enabled():
+        records = is_grad_enabled()
+        if records and node_apply:
             y = node_apply(x, alpha, weight, bias, shift, form)
             if y is not None:
                 return y
         y = kernel_forward(x, alpha, weight, bias, shift, form)
         if y is not None:
-            if is_grad_enabled():
+            if records:
                 y = DyTFunction.apply((y, form), x, alpha, weight, bias, shift)
             return y
+    return _without_kernel(x, alpha, weight, bias, shift, form)
+
+
+def _without_kernel(x: Tensor, *rest: Any) -> Tensor:
     if isinstance(x, torch.fx.Proxy):
-        return x.tracer.create_proxy(
-            "call_function", apply, (x, alpha, weight, bias, shift, form), {}
-        )
+        return x.tracer.create_proxy("call_function", apply, (x, *rest), {})
     if isinstance(x, Tensor) and x.is_nested and x.layout == torch.strided:
         # These have no shape, and few operations. TransformerEncoder makes them.
-        parts = [apply(part, alpha, weight, bias, shift, form) for part in x.unbind()]
-        return torch.nested.as_nested_tensor(parts)
-    check_arguments(x, alpha, weight, bias, shift, form)
+        return torch.nested.as_nested_tensor([apply(part, *rest) for part in x.unbind()])
+    check_arguments(x, *rest)
     if is_dynamo_compiling():
-        return formula(x, alpha, weight, bias, shift, form)
-    return _eager_formula(form, x, alpha, weight, bias, shift)
+        return formula(x, *rest)
+    return _eager_formula(rest[-1], x, *rest[:-1])
 
 
 def apply_to_sum(

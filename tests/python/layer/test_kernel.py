@@ -97,11 +97,10 @@ def test_channels_first_keeps_the_memory_format(x_format, dy_format):
 )
 def test_row_strides_and_images_allocate_the_output_alone(first, make):
     x, layer = make(), random_layer(8, channels_first=first)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        layer(x)
-    operations = [event.name for event in profile.events() if event.name.startswith("aten::")]
-    assert operations.count("aten::empty_like") == 1
-    assert all(name.startswith("aten::empty") for name in operations)
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
+        y = layer(x)
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) == y.nbytes
     assert_matches(layer, x)
 
 
