@@ -19,7 +19,7 @@ using std::int64_t;
 // Sums run in float for at most this many rows, or columns of an image, and then move to double.
 constexpr int64_t kSumRows = 64;
 constexpr int64_t kSumColumns = 4096;
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 4096;
 constexpr int64_t kFarStride = int64_t{1} << 40;  // keeps the distance from overflowing
 
 bool is_empty(const dyt_shape& shape) {

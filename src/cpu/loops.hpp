@@ -124,6 +124,8 @@ struct Loops {
       const T* x = row_of(block.x, row);
       const T* dy = row_of(block.other, row);
       T* dx = row_of(block.out, row);
+      // With two streams to read, the stores would wait for their lines. Streamed ones need none.
+      const T* written = block.stream ? x : dx;
       const Parameter weight(block.weight, row);
       // Short sums, added up a row at a time, lose less to rounding than one long one.
       V row_dalpha = Zero(D());
@@ -134,6 +136,7 @@ struct Loops {
       const auto read = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
         prefetch<E>(x + i, block.x.ahead);
         prefetch<E>(dy + i, block.other.ahead);
+        prefetch<E>(written + i, block.out.ahead);
         return argument(access.load(E(), x + i));
       };
       const auto start = [](auto, std::int64_t, Pair u) DYT_INLINE_LAMBDA { return squash<S>(u); };

@@ -43,6 +43,16 @@ inline Operands formula_backward(const Operands& saved, const Form& form, const 
   });
 }
 
+// One integer, since each entry that a node saves costs it an allocation.
+inline std::int64_t packed(const Form& form) {
+  const auto squash = static_cast<std::int64_t>(form.squash);
+  return (form.axes * DYT_SQUASH_COUNT + squash) * 2 + (form.channels_first ? 1 : 0);
+}
+inline Form unpacked(std::int64_t code) {
+  return {code / 2 / DYT_SQUASH_COUNT, code % 2 == 1,
+          static_cast<Squash>(code / 2 % DYT_SQUASH_COUNT)};
+}
+
 struct DyTFunction : torch::autograd::Function<DyTFunction> {
   // Autograd takes an undefined tensor only inside an optional.
   using Optional = std::optional<at::Tensor>;
@@ -52,9 +62,7 @@ struct DyTFunction : torch::autograd::Function<DyTFunction> {
                             const Optional& shift, const Form& form) {
     const Operands in{x, alpha, *weight, *bias, *shift};
     context->save_for_backward({in.x, in.alpha, in.weight, in.bias, in.shift});
-    context->saved_data["axes"] = form.axes;
-    context->saved_data["channels_first"] = form.channels_first;
-    context->saved_data["squash"] = static_cast<std::int64_t>(form.squash);
+    context->saved_data["form"] = packed(form);
     return Kernels(in, form).forward();
   }
 
@@ -62,9 +70,7 @@ struct DyTFunction : torch::autograd::Function<DyTFunction> {
                                                  const torch::autograd::variable_list& incoming) {
     const torch::autograd::variable_list saved = context->get_saved_variables();
     const Operands in{saved[0], saved[1], saved[2], saved[3], saved[4]};
-    const Form form{context->saved_data["axes"].toInt(),
-                    context->saved_data["channels_first"].toBool(),
-                    static_cast<Squash>(context->saved_data["squash"].toInt())};
+    const Form form = unpacked(context->saved_data["form"].toInt());
     const at::Tensor& dy = incoming[0];
     check_storage(in);
     check_storage("the incoming gradient", dy);

@@ -1,6 +1,7 @@
 // Part of torch.hpp: the kernels, on contiguous tensors.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/TracerMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -104,7 +105,10 @@ class Kernels {
   static void succeed(dyt_status status) { TORCH_CHECK(status == DYT_OK, dyt_last_error()); }
 
   static at::Tensor blank(const at::Tensor& like) {
-    return like.defined() ? like.new_empty(like.sizes()) : at::Tensor();
+    if (!like.defined()) return {};
+    // The dispatcher would double the time that this takes.
+    if (like.is_cpu()) return at::detail::empty_cpu(like.sizes(), like.scalar_type());
+    return like.new_empty(like.sizes());
   }
   static void* memory(const at::Tensor& tensor) {
     return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
