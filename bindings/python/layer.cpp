@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "allocation.hpp"
 #include "areas.hpp"
 #include "dyt/cuda.h"
 #include "layout.hpp"

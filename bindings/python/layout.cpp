@@ -6,8 +6,6 @@
 #include <memory>
 #include <utility>
 
-#include "allocation.hpp"
-
 namespace dyt::python {
 namespace {
 

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "shim.hpp"
+
 namespace dyt::python {
 namespace {
 
@@ -58,6 +60,7 @@ bool is_released(nb::handle tensor, const View& view) {
 }
 
 bool is_negative_view(nb::handle tensor) {
+  if (const std::optional<bool> known = shim::is_neg(tensor)) return *known;
   static const nb::handle is_neg = nb::object(nb::handle(tensor_type).attr("is_neg")).release();
   const nb::object answer = nb::steal(PyObject_CallOneArg(is_neg.ptr(), tensor.ptr()));
   if (!answer.is_valid()) throw nb::python_error();
@@ -117,27 +120,36 @@ bool View::dense(std::size_t first) const {
 }
 
 std::optional<View> try_view(nb::handle tensor) {
+  // Filled where it is returned: a copy of fields that were just written stalls the processor.
+  std::optional<View> found;
   const PyObject* type = tensor.type().ptr();
-  if (type != tensor_type && type != parameter_type) return std::nullopt;
+  if (type != tensor_type && type != parameter_type) return found;
   DLTensor raw;
   if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &raw) != 0) {
     PyErr_Clear();
-    return std::nullopt;
+    return found;
   }
   const std::optional<dyt_dtype> dtype = dtype_of(raw.dtype);
   const bool on_gpu = raw.device.device_type == kDLCUDA;
-  if ((raw.device.device_type != kDLCPU && !on_gpu) || !dtype) return std::nullopt;
+  if ((raw.device.device_type != kDLCPU && !on_gpu) || !dtype) return found;
   const auto rank = static_cast<std::size_t>(raw.ndim);
-  View found{raw.data, *dtype, {raw.shape, rank}, {raw.strides, rank}, std::nullopt};
-  if (on_gpu) found.gpu = raw.device.device_id;
-  if (raw.data == nullptr) return found.numel() == 0 ? std::optional(found) : std::nullopt;
-  found.data = static_cast<char*>(raw.data) + raw.byte_offset;
+  View& view = found.emplace();
+  view.dtype = *dtype;
+  view.sizes = {raw.shape, rank};
+  view.strides = {raw.strides, rank};
+  if (on_gpu) view.gpu = raw.device.device_id;
+  if (raw.data != nullptr) {
+    view.data = static_cast<char*>(raw.data) + raw.byte_offset;
+  } else if (view.numel() > 0) {
+    found.reset();
+  }
   return found;
 }
 
 std::optional<View> try_read(nb::handle tensor) {
-  const std::optional<View> found = try_view(tensor);
-  return found && !is_released(tensor, *found) && !is_negative_view(tensor) ? found : std::nullopt;
+  std::optional<View> found = try_view(tensor);
+  if (found && (is_released(tensor, *found) || is_negative_view(tensor))) found.reset();
+  return found;
 }
 
 View view_on_any_device(nb::handle tensor, const char* name) {
@@ -149,6 +161,14 @@ View view(nb::handle tensor, const char* name) {
   const std::optional<View> found = try_view(tensor);
   if (found && !found->gpu && !is_released(tensor, *found)) return *found;
   throw nb::type_error((std::string(name) + " must be a plain floating-point CPU tensor").c_str());
+}
+
+nb::object empty_like(nb::handle tensor, const View& view) {
+  static const nb::handle in_python = torch_attribute("empty_like");
+  if (!view.gpu && view.numel() > 0) {
+    if (nb::object made = shim::empty_on_cpu(view); made.is_valid()) return made;
+  }
+  return in_python(tensor);
 }
 
 Matrix matrix(nb::handle tensor, const char* name) {

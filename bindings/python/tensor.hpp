@@ -57,6 +57,9 @@ View view_on_any_device(nb::handle tensor, const char* name);
 // The same, for memory that the CPU will read.
 View view(nb::handle tensor, const char* name);
 
+// As torch.empty_like. `tensor` has no gaps, and `view` is its memory.
+nb::object empty_like(nb::handle tensor, const View& view);
+
 // A contiguous tensor as rows of its last axis, or a ValueError.
 struct Matrix {
   dyt_tensor tensor;

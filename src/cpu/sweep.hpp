@@ -27,17 +27,25 @@ DYT_INLINE void sweep(std::int64_t columns, bool stream, const Read& read, const
     const auto slot = [&](std::uint64_t column)
                           DYT_INLINE_LAMBDA { return ring + (kLag == 1 ? 0 : column % kDistance); };
     auto ahead = read(whole, 0);
-    const auto advance = [&](std::int64_t column) DYT_INLINE_LAMBDA {
-      const auto started = start(whole, column, ahead);
-      ahead = read(whole, column + kStep<E> < end ? column + kStep<E> : column);
+    const auto advance = [&](Whole access, std::int64_t column) DYT_INLINE_LAMBDA {
+      const auto started = start(access, column, ahead);
+      ahead = read(access, column + kStep<E> < end ? column + kStep<E> : column);
       Whole().store(real, started, slot(column));
     };
     const std::int64_t lead = end < kDistance ? end : kDistance;
-    for (std::int64_t column = 0; column < lead; column += kStep<E>) advance(column);
-    for (std::int64_t column = kDistance; column < end; column += kStep<E>) {
-      const auto oldest = Whole().load(real, slot(column));
-      advance(column);
-      finish(whole, column - kDistance, oldest);
+    for (std::int64_t column = 0; column < lead; column += kStep<E>) advance(whole, column);
+    const auto middle = [&](Whole access) DYT_INLINE_LAMBDA {
+      for (std::int64_t column = kDistance; column < end; column += kStep<E>) {
+        const auto oldest = Whole().load(real, slot(column));
+        advance(access, column);
+        finish(access, column - kDistance, oldest);
+      }
+    };
+    // A second copy of the loop spares it a branch, which pays only for float32 on AVX2.
+    if constexpr (sizeof(typename E::Stored) == 4 && kLanes<float> == 8) {
+      stream ? middle(Whole{true}) : middle(Whole{false});
+    } else {
+      middle(whole);
     }
     for (std::int64_t column = end - lead; column < end; column += kStep<E>) {
       finish(whole, column, Whole().load(real, slot(column)));

@@ -167,13 +167,16 @@ def _on_our_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
     # This is written for its overhead, which is as much as a small call's arithmetic.
     squash, names, shape, layouts, dtypes = module.__dict__[_MATCH]
     own = module.__dict__[PARAMETERS]
-    alpha, weight, bias, shift = [n and (own[n] if n in own else _tensor(module, n)) for n in names]
+    found = []
+    for name in names:  # A comprehension would be one more call.
+        found.append(name and (own[name] if name in own else _tensor(module, name)))
+    alpha, weight, bias, shift = found
     given, real, sizes = x.dtype, alpha.dtype, None if x.is_nested else x.shape
     dtype = dtypes.get((given, real))
     if dtype is None or sizes is None or not (dtype is real or mixes(dtype, real)):
         return None
     is_on_cpu = x.is_cpu
-    for other in (alpha, weight, bias, shift):
+    for other in found:
         if other is not None and not (
             other.dtype is real and (other.is_cpu if is_on_cpu else other.device == x.device)
         ):
