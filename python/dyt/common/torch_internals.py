@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -134,6 +134,18 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 def has_loaded_compiler() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def on_each_assignment(hook: Callable[..., nn.Module | None]) -> None:
+    """Runs hook(owner, name, child) before any module gets a submodule.
+
+    Dynamo must not compile it: the owner may be Dynamo's own, and half built. torch.compiler's
+    `disable` would import the compiler, which takes seconds.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+    nn.modules.module.register_module_module_registration_hook(hook)
 
 
 def inductor_metrics() -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from dyt.common.torch_internals import children_of
+from dyt.common.torch_internals import children_of, on_each_assignment
 
 _MARK = "dyt_added_bias"
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -33,4 +33,4 @@ def _pass_on_mark(owner: nn.Module, name: str, new: nn.Module | None) -> None:
         vars(new)[_MARK] = True
 
 
-nn.modules.module.register_module_module_registration_hook(_pass_on_mark)
+on_each_assignment(_pass_on_mark)

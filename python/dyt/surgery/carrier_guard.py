@@ -18,6 +18,7 @@ from dyt.common.torch_internals import (
     forward_hooks_of,
     forward_pre_hooks_of,
     load_pre_hooks_of,
+    on_each_assignment,
     parameters_of,
 )
 from dyt.surgery.carried import BASIS, EXIT, LAYOUT, Entrance, KeptNorm, Layout, leave
@@ -218,4 +219,4 @@ def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> None:
         refuse(f"{path} cannot be replaced, or get an adapter")
 
 
-nn.modules.module.register_module_module_registration_hook(_on_assignment)
+on_each_assignment(_on_assignment)

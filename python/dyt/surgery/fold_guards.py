@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dyt.common.torch_internals import on_each_assignment
+
 _MARK = "dyt_folded"
 # The names under which PEFT keeps a layer that it adapts, and one that it trains a copy of.
 _WRAPPED = ("base_layer", "original_module")
@@ -36,7 +38,7 @@ def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> No
         )
 
 
-nn.modules.module.register_module_module_registration_hook(_refuse_adapter)
+on_each_assignment(_refuse_adapter)
 
 
 def retire(old: Tensor, new: Tensor) -> None:
