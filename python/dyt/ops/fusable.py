@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 
 def _fit(is_coarse: bool) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
@@ -47,7 +48,8 @@ class _Tanh(torch.autograd.Function):
 
 def fusable_tanh(u: Tensor, dtype: torch.dtype) -> Tensor:
     """Of a float32 tensor, for a result that will be rounded to `dtype`."""
-    if not torch.is_grad_enabled():
+    if not u.requires_grad:
         return _value(u, is_coarse=dtype == torch.bfloat16)
-    t: Tensor = _Tanh.apply(u)
+    # Left to choose, Inductor saves t: in float32, and often in a layout that backward must undo.
+    t: Tensor = checkpoint(_Tanh.apply, u, use_reentrant=False, preserve_rng_state=False)
     return t

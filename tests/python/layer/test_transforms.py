@@ -75,6 +75,38 @@ def test_inductor_fuses_the_layer_with_the_sum_before_it():
     assert code.count("empty_strided_cpu((") == code.count("async_compile.cpp_pybinding") == 1
 
 
+def test_compiled_training_does_not_keep_the_tanh():
+    # Only in a model of some depth does the compiler choose to keep it.
+    layers = [random_layer(16) for _ in range(6)]
+    linear, x, saved = torch.nn.Linear(16, 16), 50 * torch.randn(50, 16), []
+
+    def blocks(x):
+        for layer in layers:
+            x = x + linear(5 * layer(x))
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        torch.compile(blocks, fullgraph=True, backend="aot_eager")(x)
+    assert min(t.abs().max() for t in saved if t.shape == x.shape) > 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_checkpointed_block_compiles(backend):
+    layer = random_layer(6)
+    block = torch.compile(
+        lambda x: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend=backend
+    )
+    assert_matches(layer, torch.randn(4, 6), call=block)
+
+
+def test_compiled_autograd_gives_the_gradients():
+    layer, x = random_layer(6), torch.randn(4, 6)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: layer(x).sum().backward(), backend="aot_eager")()
+    wanted = torch.autograd.grad(exact(layer, x).sum(), list(layer.parameters()))
+    torch.testing.assert_close([p.grad for p in layer.parameters()], wanted)
+
+
 def test_inductor_compiles_once_for_all_lengths():
     layer, counter = random_layer(16, init_shift=0), CompileCounterWithBackend("inductor")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
