@@ -21,6 +21,7 @@ MODELS = {
     "llama": "LLaMA-7B, 2 blocks",
     "vit": "ViT-B/16",
     "convnext": "ConvNeXt-T",
+    "decoding": "SmolLM2-135M",
 }
 DTYPES = ("float32", "bfloat16")
 # Layers in a row in one graph, as in MiniLM, so that the cost of starting a run is shared.
@@ -143,9 +144,6 @@ def pages() -> dict[str, dict[str, Table]]:
                 "{case}",
                 ["dyt", "LayerNorm", "ONNX Runtime"],
                 {},
-            ),
-            "decoding": timings(
-                rows_of("decoding"), "{case}", [], {"dyt": "speed-up", "no layer": "with no layer"}
             ),
             "avx2": timings(
                 rows_of("avx2"), "{case}, {dtype}, {suite}", ["dyt"], {"fastest norm": "speed-up"}

@@ -13,8 +13,10 @@ save() {
   mv "build/$1.json" "$results/$1.json"
 }
 
+build_node() { dyt info | grep "node.*C++" >/dev/null || dyt build-node; }
+
 layer() {
-  dyt info | grep -q "node.*C++" || dyt build-node
+  build_node
   save layer dyt bench --full --threads 1 --threads 2 --json
   save avx2 python benchmarks/avx2.py
 }
@@ -27,11 +29,17 @@ core() {
   save core python benchmarks/core.py build/bench-{ON,OFF}/benchmarks/core_benchmark
 }
 
+# malloc keeps what it has: page faults on fresh gradients would hide a difference of 2%.
+model() {
+  MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=$((1 << 40)) save "$1" dyt bench --rounds 151 --json --model "${@:2}"
+}
+
 models() {
-  save llama dyt bench --model llama-7b-blocks --dtype bfloat16 --json
-  save decoding dyt bench --model HuggingFaceTB/SmolLM2-135M-Instruct --mode decoding --json
-  save vit dyt bench --model google/vit-base-patch16-224 --json
-  save convnext dyt bench --model convnext-tiny --json
+  build_node
+  model convnext convnext-tiny
+  model vit google/vit-base-patch16-224
+  model llama llama-7b-blocks --dtype bfloat16
+  model decoding HuggingFaceTB/SmolLM2-135M-Instruct --mode decoding
 }
 
 # usage: FOLDERS="CONVERTED ORIGINAL..." benchmarks/run.sh engines   Needs micromamba.

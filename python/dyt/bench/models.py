@@ -14,8 +14,9 @@ from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
 from dyt.hub.loading import without_loader_keys
 from dyt.hub.record import replace_norms
-from dyt.layer import in_format
+from dyt.layer import DyT, in_format
 from dyt.surgery.replacement import make_dyt
+from dyt.training.conversion import convert
 
 ROUNDS = 61  # since the layer is only a few percent of a model's time
 TOKENS = 128  # in a text model's input
@@ -76,20 +77,12 @@ def build(config: Any, dtype: torch.dtype) -> Any:
 
 
 def three_ways(model: nn.Module) -> dict[str, nn.Module]:
-    """The model with its norms, with DyT and with no layer, all sharing their other weights."""
-    variants = {"norm": model}
-    for name in ("dyt", "no layer"):
-        variant = copy.deepcopy(model, {id(p): p for p in model.parameters()})
-        layers: dict[str, nn.Module] = {
-            norm.name: make_dyt(norm, alpha=0.5) if name == "dyt" else _Nothing(norm)
-            for norm in find_norms(variant)
-            if norm.skip_reason is None
-        }
-        if not layers:
-            raise ValueError("the model has no LayerNorm or RMSNorm to replace")
-        replace_norms(variant, layers)
-        variants[name] = variant
-    return variants
+    """The model with its norms, as `convert` leaves it and with no layer. They share weights."""
+    converted, bare = (copy.deepcopy(model, {id(p): p for p in model.parameters()}) for _ in "12")
+    convert(converted, example_inputs(model))
+    taken = {name for name, module in converted.named_modules() if isinstance(module, DyT)}
+    replace_norms(bare, {n.name: _Nothing(n) for n in find_norms(bare) if n.name in taken})
+    return {"norm": model, "dyt": converted, "no layer": bare}
 
 
 def example_inputs(model: Any) -> dict[str, Tensor]:
@@ -144,7 +137,7 @@ MODES = {"inference": _inference, "training": _training, "decoding": _decoding}
 
 
 def comparisons(
-    name: str, dtype: torch.dtype, *, compiled: bool, modes: list[str] | None = None
+    name: str, dtype: torch.dtype, *, compiled: bool, modes: list[str] | None, rounds: int | None
 ) -> Iterator[Callable[[], Row]]:
     config = load_config(name)
     config.use_cache = False
@@ -161,7 +154,7 @@ def comparisons(
             call = torch.compile(model, dynamic=False) if compile_it else model
             jobs[label] = MODES[mode](model, call, inputs)
         case = f"{mode}, {'compiled' if compile_it else 'eager'}"
-        return compare(name, case, dtype, jobs, _SPEEDUPS, ROUNDS)
+        return compare(name, case, dtype, jobs, _SPEEDUPS, rounds or ROUNDS)
 
     for mode in modes or possible:
         for compile_it in (False, True) if compiled else (False,):

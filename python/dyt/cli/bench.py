@@ -59,13 +59,17 @@ def bench(
         typer.Option(help=f"For a model: only {' or '.join(models.MODES)}. May be repeated."),
     ] = None,
     eager: Annotated[bool, typer.Option("--eager", help="Do not compile the model.")] = False,
+    rounds: Annotated[
+        int | None,
+        typer.Option(min=6, max=10_000, help=f"For a model: rounds, by default {models.ROUNDS}."),
+    ] = None,
     json_output: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time DyT beside the norms on the CPU: the layer alone, or in a whole model."""
     with one_line_errors():
         if model is None:
-            if mode or eager or dtype != Dtype.float32:
-                raise ValueError("--mode, --eager and --dtype go with --model")
+            if mode or eager or rounds or dtype != Dtype.float32:
+                raise ValueError("--mode, --eager, --rounds and --dtype go with --model")
             comparisons = layers.comparisons(full=full)
         else:
             if full:
@@ -73,7 +77,9 @@ def bench(
             if model.startswith((".", "/", "~")) and not Path(model).exists():
                 raise ValueError(f"{model} does not exist; pass a folder with a config.json")
             kind = getattr(torch, dtype.value)
-            comparisons = models.comparisons(model, kind, compiled=not eager, modes=mode)
+            comparisons = models.comparisons(
+                model, kind, compiled=not eager, modes=mode, rounds=rounds
+            )
         rows = _run(list(comparisons), threads or [torch.get_num_threads()])
 
     report = as_json(rows)

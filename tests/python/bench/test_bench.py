@@ -79,13 +79,26 @@ def llama(tmp_path):
     return str(tmp_path)
 
 
-def test_the_three_models_differ_in_their_norms_alone(llama):
+def test_the_three_models_differ_in_their_norms_and_the_recipes_scale_alone(llama):
     variants = models.three_ways(models.build(models.load_config(llama), torch.float32))
-    kinds = {name: [type(m).__name__ for m in model.modules()] for name, model in variants.items()}
+    names = [name for name, _ in variants["norm"].named_modules()]
+    kinds = {
+        k: [type(m.get_submodule(name)).__name__ for name in names] for k, m in variants.items()
+    }
+    assert "model.embed_tokens.dyt_scale.scale" in variants["dyt"].state_dict()
     changed = {triple for triple in zip(*kinds.values(), strict=True) if len(set(triple)) > 1}
     assert changed == {("LlamaRMSNorm", "DyT", "_Nothing")}
     assert all("LlamaRMSNorm" not in kinds[name] for name in ("dyt", "no layer"))
     assert len({model.lm_head.weight.data_ptr() for model in variants.values()}) == 1
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_model_is_timed_for_the_rounds_asked(llama, monkeypatch):
+    asked, interleave = [], results.interleave
+    monkeypatch.setattr(results, "interleave", lambda *a: asked.append(a[1]) or interleave(*a))
+    options = ["--eager", "--mode", "inference", "--rounds", "7"]
+    assert CliRunner().invoke(app, ["bench", "--model", llama, *options]).exit_code == 0
+    assert asked == [7]
 
 
 @pytest.mark.usefixtures("quick")
