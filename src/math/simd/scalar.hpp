@@ -33,15 +33,27 @@ DYT_INLINE float Sqrt(float v) { return sqrtf(v); }
 DYT_INLINE float Neg(float v) { return -v; }
 DYT_INLINE float Abs(float v) { return fabsf(v); }
 DYT_INLINE float CopySignToAbs(float magnitude, float sign) { return copysignf(magnitude, sign); }
-// Unlike fminf and fmaxf, both keep a NaN in v.
-DYT_INLINE float AtMost(float v, float limit) { return v > limit ? limit : v; }
-DYT_INLINE float AtLeast(float v, float limit) { return v < limit ? limit : v; }
 template <int Bits> DYT_INLINE std::uint32_t ShiftLeft(std::uint32_t v) { return v << Bits; }
 DYT_INLINE bool Eq(float a, float b) { return a == b; }
 DYT_INLINE bool Lt(float a, float b) { return a < b; }
 DYT_INLINE float IfThenElse(bool mask, float yes, float no) { return mask ? yes : no; }
 DYT_INLINE float IfThenZeroElse(bool mask, float no) { return mask ? 0 : no; }
 // clang-format on
+
+// Unlike fminf and fmaxf, both keep a NaN in v. From sm_80 on, that is one instruction.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+DYT_INLINE float AtMost(float v, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(v) : "f"(limit));
+  return v;
+}
+DYT_INLINE float AtLeast(float v, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(v) : "f"(limit));
+  return v;
+}
+#else
+DYT_INLINE float AtMost(float v, float limit) { return v > limit ? limit : v; }
+DYT_INLINE float AtLeast(float v, float limit) { return v < limit ? limit : v; }
+#endif
 
 // Good to one unit in the last place. The intrinsic spends four more instructions on subnormals.
 DYT_INLINE float RoughReciprocal(float v) {
