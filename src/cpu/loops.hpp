@@ -18,9 +18,10 @@ struct Loops {
   using D = TagOf<E>;
   using V = VecOf<E>;
   using Pair = PairOf<Real>;
-  using Forward =
-      std::conditional_t<std::is_same_v<E, Bfloat16> && !std::is_void_v<typename S::Coarse>,
-                         typename S::Coarse, S>;
+  template <bool kSuits, class Variant, class Otherwise>
+  using Prefer = std::conditional_t<kSuits && !std::is_void_v<Variant>, Variant, Otherwise>;
+  using Exact = Prefer<std::is_same_v<Real, float>, typename S::Stepped, S>;
+  using Forward = Prefer<std::is_same_v<E, Bfloat16>, typename S::Coarse, Exact>;
   // Arithmetic is the limit with 16-bit elements, and in backward with narrow vectors.
   static constexpr int kForwardLag = sizeof(T) == 2 ? 8 : 1;
   static constexpr int kBackwardLag = sizeof(T) == 2 || sizeof(V) < 64 ? 4 : 1;
@@ -113,7 +114,7 @@ struct Loops {
 
   static void backward(const cpu::Block& shared, cpu::Sums& sums) {
     const cpu::Block block = shared;
-    const Argument<S> argument(block);
+    const Argument<Exact> argument(block);
     const V alpha = Set(D(), static_cast<Real>(block.alpha));
     const Native<Real> real;
     auto* dweight = static_cast<Real*>(sums.weight);
@@ -139,13 +140,14 @@ struct Loops {
         prefetch<E>(written + i, block.out.ahead);
         return argument(access.load(E(), x + i));
       };
-      const auto start = [](auto, std::int64_t, Pair u) DYT_INLINE_LAMBDA { return squash<S>(u); };
+      const auto start = [](auto, std::int64_t, Pair u)
+                             DYT_INLINE_LAMBDA { return squash<Exact>(u); };
       const auto finish = [&](auto access, std::int64_t i, Pair t) DYT_INLINE_LAMBDA {
         const Pair v = access.load(E(), x + i);
         const Pair g = access.load(E(), dy + i);
         const Pair w = weight.at(access, i);
         const auto through = [&](int k) DYT_INLINE_LAMBDA {
-          const V du = Mul(Mul(g[k], w[k]), S::slope(D(), argument(v[k]), t[k]));
+          const V du = Mul(Mul(g[k], w[k]), Exact::slope(D(), argument(v[k]), t[k]));
           row_dalpha = MulAdd(du, v[k], row_dalpha);
           return du;
         };

@@ -10,6 +10,8 @@ struct ErfTable;
 template <class Real>
 struct TanhTable;
 template <class Real>
+struct SteppedTanhTable;
+template <class Real>
 struct ExpTable;
 
 // Relative error before rounding: 7.4e-05.
@@ -61,6 +63,21 @@ struct TanhTable<double> {
   static constexpr double p[] = {1.5281487752255911e-09, -1.2710218886943990e-07,
                                  1.0582188496594394e-05, -9.2506847771724448e-04,
                                  1.1552453009332359e-01, 2.8853900817779268e+00};
+};
+
+// Relative error before rounding: 1.0e-07.
+template <>
+struct SteppedTanhTable<float> {
+  static constexpr double gain = 1.650390625;
+  static constexpr float p[] = {-4.87926196e-03F, 2.01966390e-01F, 1.65039062e+00F};
+  static constexpr float values[] = {
+      -0.00000000e+00F, 5.41246700e-01F,  8.37228881e-01F,  9.48613754e-01F,  9.84423762e-01F,
+      9.95338220e-01F,  9.98610142e-01F,  9.99586106e-01F,  9.99876786e-01F,  9.99963324e-01F,
+      9.99989083e-01F,  9.99996751e-01F,  9.99999033e-01F,  9.99999712e-01F,  9.99999914e-01F,
+      9.99999974e-01F,  -9.99999992e-01F, -9.99999974e-01F, -9.99999914e-01F, -9.99999712e-01F,
+      -9.99999033e-01F, -9.99996751e-01F, -9.99989083e-01F, -9.99963324e-01F, -9.99876786e-01F,
+      -9.99586106e-01F, -9.98610142e-01F, -9.95338220e-01F, -9.84423762e-01F, -9.48613754e-01F,
+      -8.37228881e-01F, -5.41246700e-01F};
 };
 
 // Error before rounding: 3.9e-09.

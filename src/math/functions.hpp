@@ -19,6 +19,8 @@ struct Squash {
   static constexpr bool kUsuallyShifted = false;
   // A cheaper squash to use where the result is rounded to bfloat16.
   using Coarse = void;
+  // A quicker squash for floats, of the same accuracy.
+  using Stepped = void;
 };
 
 // NaN stays NaN.

@@ -46,6 +46,33 @@ struct Tanh : Squash {
   DYT_INLINE static V slope(D d, V /*u*/, V t) {
     return NegMulAdd(t, t, Set(d, 1));
   }
+
+#ifdef DYT_HAS_TABLES
+  struct Stepped;
+#endif
 };
+
+#ifdef DYT_HAS_TABLES
+// With u = n + f, T = tanh(n) from a table and tanh(f) = f / a as above, the addition theorem gives
+//
+//     tanh = (T * a + f) / (T * f + a).
+//
+// That takes 12 instructions where the general form takes 15.
+struct Tanh::Stepped : Tanh {
+  using Table = math::SteppedTanhTable<float>;
+  static constexpr double kGain = Table::gain;
+
+  template <class D, class V>
+  DYT_INLINE static V value(D d, V u) {
+    const V clipped = clip(d, u, 15);
+    const V rounder = Set(d, 0x1.8p23);
+    const V sum = Add(clipped, rounder);
+    const V f = Sub(clipped, Sub(sum, rounder));
+    const V t = by_last_five_bits(Table::values, sum);
+    const V a = polynomial<Table::p>(d, Mul(f, f));
+    return Div(MulAdd(t, a, f), MulAdd(t, f, a));
+  }
+};
+#endif
 
 }  // namespace dyt::DYT_TARGET
