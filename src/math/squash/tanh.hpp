@@ -53,7 +53,8 @@ struct Tanh : Squash {
 };
 
 #ifdef DYT_HAS_TABLES
-// With u = n + f, T = tanh(n) from a table and tanh(f) = f / a as above, the addition theorem gives
+// The gain makes u a count of steps. Split u = n + f, take T = tanh(n steps) from a table, and
+// write tanh(f steps) = f / a. Then the addition theorem gives
 //
 //     tanh = (T * a + f) / (T * f + a).
 //
