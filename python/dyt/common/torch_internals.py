@@ -145,7 +145,7 @@ def on_each_assignment(hook: Callable[..., nn.Module | None]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
-    nn.modules.module.register_module_module_registration_hook(hook)
+    nn.modules.module.register_module_module_registration_hook(hook)  # type: ignore[arg-type]
 
 
 def inductor_metrics() -> Any:
