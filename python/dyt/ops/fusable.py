@@ -33,17 +33,19 @@ def _value(u: Tensor, is_coarse: bool = False) -> Tensor:
     return torch.where(t > 1, 1.0, torch.where(t < -1, -1.0, t))
 
 
-class _Tanh(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, u: Tensor) -> Tensor:
-        t = _value(u)
-        ctx.save_for_backward(t)
-        return t
+class _WithSlope(torch.autograd.Function):
+    """Gives t = tanh(u) its gradient, in fewer operations than autograd would find for `_value`."""
 
     @staticmethod
-    def backward(ctx: Any, dt: Tensor) -> Tensor:
+    def forward(ctx: Any, u: Tensor, t: Tensor) -> Tensor:
+        result = t.clone()
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, dt: Tensor) -> tuple[Tensor, None]:
         t: Tensor = ctx.saved_tensors[0]
-        return dt * (1 - t * t)
+        return dt * (1 - t * t), None
 
 
 def fusable_tanh(u: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,5 +53,7 @@ def fusable_tanh(u: Tensor, dtype: torch.dtype) -> Tensor:
     if not u.requires_grad:
         return _value(u, is_coarse=dtype == torch.bfloat16)
     # Left to choose, Inductor saves t: in float32, and often in a layout that backward must undo.
-    t: Tensor = checkpoint(_Tanh.apply, u, use_reentrant=False, preserve_rng_state=False)
-    return t
+    # torch 2.10 ignores a checkpoint around a Function, so this one comes before it.
+    t = checkpoint(lambda u: _value(u.detach()), u, use_reentrant=False, preserve_rng_state=False)
+    result: Tensor = _WithSlope.apply(u, t)
+    return result
