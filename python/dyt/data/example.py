@@ -1,0 +1,36 @@
+"""One example of the user's data, and how many texts a model's task takes from a record."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+
+@dataclass(frozen=True)
+class Example:
+    """One text, a pair of texts, or a file with a picture or a recording."""
+
+    texts: tuple[str, ...] = ()
+    file: Path | None = None
+    label: Any = None
+    is_chat: bool = False  # A chat template wrote the text, with its special tokens.
+    clip: int = 0  # which part of a long recording
+
+
+class ClassLabel(NamedTuple):
+    """A class's number in a file that also says what the numbers stand for."""
+
+    number: int
+    name: str
+
+
+class TextColumns(NamedTuple):
+    """What a task reads from a record.
+
+    "either" is one text or a pair, which are different inputs, as for a classifier. "each" is one
+    text or a pair whose texts go in separately, as for an embedding model.
+    """
+
+    count: Literal["one", "pair", "either", "each"] = "each"
+    reader: str = "the model"  # for messages, such as "a reranker"
