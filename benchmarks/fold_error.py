@@ -18,7 +18,7 @@ LENGTH = 128
 
 @torch.no_grad()
 def main(name: str = "distilbert/distilgpt2") -> None:
-    text = resources.files("dyt.data").joinpath("prose.txt").read_text("utf-8")
+    text = resources.files("dyt.tasks").joinpath("prose.txt").read_text("utf-8")
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     *fitted, held_out = ids.split(LENGTH, dim=1)[:5]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

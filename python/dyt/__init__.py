@@ -10,10 +10,10 @@ from dyt.ops.backend import backend
 from dyt.post_training.calibration import calibrate
 from dyt.post_training.carrier.restoration import restore_norms
 from dyt.post_training.distillation import distill
-from dyt.post_training.evaluation import evaluate
 from dyt.post_training.probing import probe
 from dyt.report.training_figures import plot_alphas, plot_curves
 from dyt.surgery.adoption import adopt
+from dyt.tasks.evaluation import evaluate
 from dyt.training.conversion import convert
 from dyt.training.decay import exempt_from_decay, param_groups
 from dyt.training.diagnosis import check

@@ -12,30 +12,36 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch
 from dyt.analysis.masks import real_outputs
 
-Pooling = Literal["mean", "first", "last"]
+OutputKind = Literal["logits", "states", "values"]
+
+
+class NoTensor(TypeError):
+    pass
 
 
 @dataclass(frozen=True)
 class Output:
-    kind: Literal["logits", "states", "values"]
+    kind: OutputKind
     values: Tensor  # float32: examples x tokens x features
     real: Tensor  # examples x tokens, false at padding
 
-    def pooled(self, pooling: Pooling) -> Tensor:
-        if pooling == "mean":
-            return self.mean_over_tokens(self.values)
-        places = torch.arange(1, self.real.shape[1] + 1, device=self.real.device)
-        token = (self.real * (places if pooling == "last" else places.flip(0))).argmax(dim=1)
-        return self.values[torch.arange(len(token)), token]
+    def mean(self) -> Tensor:
+        """Over each example's real tokens."""
+        real = self.real[..., None]
+        return self.values.where(real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
 
-    def mean_over_tokens(self, values: Tensor) -> Tensor:
-        real = self.real.view(*self.real.shape, *[1] * (values.dim() - 2))
-        return values.where(real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
+    def first(self) -> Tensor:
+        """Each example's first real token."""
+        return self.values.take_along_dim(self.real.long().argmax(dim=1)[:, None, None], 1)[:, 0]
+
+
+def with_all_tokens(kind: OutputKind, values: Tensor) -> Output:
+    return Output(kind, values, torch.ones_like(values[..., 0], dtype=torch.bool))
 
 
 def read_output(output: Any, model: nn.Module, batch: Batch) -> Output:
     """Logits if the model names any, else its last hidden states, else its first tensor."""
-    kind: Literal["logits", "states", "values"] = "values"
+    kind: OutputKind = "values"
     values = None
     if isinstance(output, Mapping):
         if isinstance(output.get("logits"), Tensor):
@@ -51,7 +57,7 @@ def read_output(output: Any, model: nn.Module, batch: Batch) -> Output:
     if values is None:
         values = _first_tensor(output)
     if values is None:
-        raise TypeError(
+        raise NoTensor(
             f"the model returned a {type(output).__name__} with no floating-point tensor in it; "
             "pass a loss that compares the two models' outputs"
         )
@@ -60,7 +66,7 @@ def read_output(output: Any, model: nn.Module, batch: Batch) -> Output:
     values = values.flatten(1, -2).float()
     real = real_outputs(model, batch, tuple(values.shape[:2]))
     if real is None:
-        real = torch.ones(values.shape[:2], dtype=torch.bool)
+        return with_all_tokens(kind, values)
     return Output(kind, values, real.view(values.shape[:2]).to(values.device))
 
 
@@ -71,10 +77,3 @@ def _first_tensor(output: Any) -> Tensor | None:
         output = [value for key, value in output.items() if key != "loss"]
     found = map(_first_tensor, output) if isinstance(output, (list, tuple)) else ()
     return next((tensor for tensor in found if tensor is not None), None)
-
-
-def divergence(student: Tensor, teacher: Tensor) -> Tensor:
-    """KL(teacher || student) in nats, from logits along the last axis."""
-    wanted = teacher.log_softmax(dim=-1)
-    terms = wanted.exp() * (wanted - student.log_softmax(dim=-1))
-    return terms.where(wanted > -torch.inf, 0).sum(dim=-1)

@@ -15,14 +15,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import dyt
+from dyt.analysis.made_up_inputs import comes_from
+from dyt.analysis.positions import position_limit
 from dyt.cli.errors import USE_PYTHON, CommandError, causes, resource_problem, statuses
 from dyt.cli.memory import require_memory
 from dyt.cli.source import Source, fingerprint, load_weights
+from dyt.data.example import TextColumns
 from dyt.hub.loading import without_loader_keys
 from dyt.hub.transformers_names import class_named
+from dyt.tasks.choosing import task_for
+from dyt.tasks.encoding import Processing
+from dyt.tasks.task import Task
 
 if TYPE_CHECKING:
     from dyt.cli.sentence_modules import SentenceModules
@@ -49,15 +54,21 @@ _DEFAULT_LIMIT = 512
 class Subject:
     """A trained model, in float32 and eval mode."""
 
-    model: Any
-    modality: str  # "text", "image" or "audio"
-    preprocessor: Any
+    task: Task
     processor: Any  # all of it, where the preprocessor is only a part
     vocabulary_files: list[Path]
     sentence_modules: SentenceModules | None
     hub_id: str | None  # None for a folder, whose path is never written down
     revision: str | None
     fingerprint: str
+
+    @property
+    def model(self) -> Any:
+        return self.task.model
+
+    @property
+    def preprocessor(self) -> Any:
+        return self.task.processing.preprocessor
 
     @property
     def title(self) -> str:
@@ -77,30 +88,8 @@ class Subject:
             if not (folder / file.name).exists():
                 shutil.copyfile(file, folder / file.name)
 
-    @property
-    def embed(self) -> SentenceModules | None:
-        """What makes a sentence's embedding from the model's output, if the model has its own."""
-        modules = self.sentence_modules
-        return modules if modules and modules.after else None
-
-    @property
-    def predicts_next_token(self) -> bool:
-        causal = type(self.model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        return causal and self.modality == "text" and not self.model.config.is_encoder_decoder
-
     def token_name(self, token: int) -> str:
         return str(self.preprocessor.decode([token]))
-
-    @property
-    def token_limit(self) -> int:
-        positions = getattr(self.model.config, "max_position_embeddings", None) or -1
-        # RoBERTa and its kin count positions from after their padding index.
-        embeddings = getattr(self.model.base_model, "embeddings", None)
-        padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-        positions -= 0 if padding is None else padding + 1
-        limit = positions if positions > 0 else _DEFAULT_LIMIT
-        chosen = self.sentence_modules and self.sentence_modules.token_limit
-        return int(min(limit, chosen or self.preprocessor.model_max_length))
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -112,25 +101,46 @@ def choose_device(name: str | None) -> torch.device:
         raise CommandError(f"--device {name} cannot be used: {str(error)[:100]}") from None
 
 
-def load(name: str, device: torch.device, *, copies: float, revision: str | None = None) -> Subject:
+def load(
+    name: str,
+    device: torch.device,
+    *,
+    copies: float,
+    revision: str | None = None,
+    prompt: str | None = None,
+) -> Subject:
     """`copies` is how many times the model's size the work will take in memory."""
     with _explained(name):
-        return _load(Source(name, revision), device, copies)
+        return _load(Source(name, revision), device, copies, prompt)
 
 
 def load_converted(name: str, device: torch.device) -> Any:
     """The model alone, in float32 and eval mode."""
     with _explained(name):
-        return dyt.from_pretrained(name, dtype=torch.float32).to(device)
+        model = dyt.from_pretrained(name, dtype=torch.float32)
+        return (_wrapped(model, Source(name)) if comes_from(model, "timm") else model).to(device)
 
 
-def load_preprocessor(name: str) -> tuple[str, Any]:
-    """What the model reads, and its tokenizer or processor. No weights are fetched."""
+def _wrapped(timm_model: Any, source: Source) -> Any:
+    """A folder that timm wrote, as transformers would load it if it had norms."""
+    config = _config(source)
+    wrapper = _outline(source, _classes(config)[0], config)
+    wrapper.timm_model = timm_model
+    return wrapper.eval()
+
+
+def load_task(name: str, prompt: str | None = None) -> Task:
+    """That of a model with no weights, for which none are fetched."""
     with _explained(name):
         source = Source(name)
-        config = _config(source)
-        modality = _modality(source, _outline(source, _classes(config)[0], config))
-        return modality, _preprocessor(source, modality)
+        _, outline, modules = _describe(source)
+        return _task(source, outline, modules, None, prompt)
+
+
+def load_reading(name: str) -> tuple[str, Any, TextColumns]:
+    """What the model reads, its tokenizer or processor, and the columns that it takes."""
+    task = load_task(name)
+    return str(task.processing.modality), task.processing.preprocessor, task.columns
 
 
 def is_converted(name: str, revision: str | None = None) -> bool:
@@ -149,7 +159,8 @@ def _explained(name: str) -> Iterator[None]:
         raise CommandError(resource_problem(error) or _why_not(name, error)) from error
 
 
-def _load(source: Source, device: torch.device, copies: float) -> Subject:
+def _describe(source: Source) -> tuple[Any, Any, SentenceModules | None]:
+    """The config, the model on the meta device, and what sentence-transformers adds to it."""
     config = _config(source)
     model_class, base_class = _classes(config)
     modules = None
@@ -157,32 +168,70 @@ def _load(source: Source, device: torch.device, copies: float) -> Subject:
     if listing := source.file("modules.json", trust_cache=model_class is not base_class):
         from dyt.cli.sentence_modules import SentenceModules
 
-        modules = SentenceModules(source, listing).to(device, torch.float32).eval()
-        if modules.after and modules.reads_states:  # The library drops a head and a decoder.
+        modules = SentenceModules(source, listing)
+        if modules.has_head and modules.reads_states:  # The library drops a head and a decoder.
             model_class = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), base_class)
-    outline = _outline(source, model_class, config)
-    modality = _modality(source, outline)
+    return config, _outline(source, model_class, config), modules
+
+
+def _load(source: Source, device: torch.device, copies: float, prompt: str | None) -> Subject:
+    config, outline, modules = _describe(source)
+    is_text = _modality(source, outline) == "text"
     require_memory(source.name, int(4 * copies * outline.num_parameters()), device)
+    modules = modules and modules.load_weights().to(device)
 
     known = (*_TOKENIZER_FILES, *_PROCESSOR_FILES, *_OTHER_FILES)
-    present = {path for path in known if source.file(path)}
-    preprocessor, processor = _preprocessor(source, modality), None
-    if present & {*(_PROCESSOR_FILES if modality == "text" else _TOKENIZER_FILES)}:
+    present, processor = {path for path in known if source.file(path)}, None
+    if present & {*(_PROCESSOR_FILES if is_text else _TOKENIZER_FILES)}:
         processor = source.read(transformers.AutoProcessor)
-    tokenizer = getattr(processor, "tokenizer", processor or preprocessor)
+    processing = _task(source, outline, modules, processor, prompt).processing
+    tokenizer = getattr(processor, "tokenizer", processor or processing.preprocessor)
     paths = getattr(tokenizer, "vocab_files_names", {}).values()
     files = [file for path in paths if (file := source.file(path))]
-    if modules:
-        modules.measure_prompt(preprocessor)
     if is_converted(source.name, source.revision):
         model = load_converted(source.name, torch.device("cpu"))
         weights = fingerprint(model)
     else:
-        model, weights = load_weights(source, model_class, config)
+        model, weights = load_weights(source, type(outline), config)
     commit = _config_file(source).parent.name
     hub_id, revision = (None, None) if Path(source.name).is_dir() else (source.name, commit)
-    parts = (preprocessor, processor, files, modules)
-    return Subject(model.to(device).eval(), modality, *parts, hub_id, revision, weights)
+    task = task_for(model.to(device).eval(), processing)
+    return Subject(task, processor, files, modules, hub_id, revision, weights)
+
+
+def _task(
+    source: Source, model: Any, modules: SentenceModules | None, processor: Any, prompt: str | None
+) -> Task:
+    modality = _modality(source, model)
+    preprocessor = _preprocessor(source, modality)
+    processing = Processing(modality, preprocessor, decoder=processor)
+    if modality == "text":
+        chosen = (modules and modules.token_limit) or preprocessor.model_max_length
+        processing = Processing(
+            modality,
+            preprocessor,
+            decoder=preprocessor,
+            head=modules if modules and modules.has_head else None,
+            token_limit=int(min(position_limit(model) or _DEFAULT_LIMIT, chosen)),
+            prompts=_prompts(model, modules, prompt),
+            lower_case=bool(modules and modules.lower_case),
+        )
+    task = task_for(model, processing)
+    if prompt and not task.takes_prompts:
+        raise CommandError(f"--prompt is not for this model, whose task is {task.name}")
+    return task
+
+
+def _prompts(model: Any, modules: SentenceModules | None, asked: str | None) -> tuple[str, ...]:
+    """The one that was asked for. Or else all of the model's, the usual one first."""
+    named, usual = (modules.prompts, modules.usual_prompt) if modules else ({}, None)
+    if model.config.is_encoder_decoder and model.can_generate():
+        tasks = getattr(model.config, "task_specific_params", None) or {}
+        named = {name: each["prefix"] for name, each in tasks.items() if each.get("prefix")}
+        usual = getattr(model.config, "prefix", None)
+    if asked is not None:
+        return (named.get(asked, asked),)
+    return tuple(dict.fromkeys([usual or "", *filter(None, named.values())]))
 
 
 def _config_file(source: Source) -> Path:
@@ -210,6 +259,8 @@ def _config(source: Source) -> Any:
 def _classes(config: Any) -> tuple[Any, Any]:
     """The class that was saved, and the one with no head."""
     base = transformers.MODEL_MAPPING.get(type(config), None)
+    if config.model_type == "timm_wrapper" and not config.architectures and config.num_labels:
+        return transformers.TimmWrapperForImageClassification, base  # timm's config names no class
     return class_named(next(iter(config.architectures or []), ""), config.model_type) or base, base
 
 

@@ -21,8 +21,15 @@ Data = Annotated[
 Column = Annotated[
     str | None,
     typer.Option(
-        help="The column or field that holds the text, or several, as in a,b. Columns with no "
-        "header are named 1, 2 and so on."
+        help="The column or field that holds the text, or those of a pair, as in a,b. Columns "
+        "with no header are named 1, 2 and so on."
+    ),
+]
+Prompt = Annotated[
+    str | None,
+    typer.Option(
+        help="What goes before each text: the name of one of the model's prompts or tasks, or the "
+        "text itself. By default all of the model's own are used in turn."
     ),
 ]
 Encoding = Annotated[

@@ -8,6 +8,7 @@ from typing import Any
 from dyt.cli.errors import CommandError
 from dyt.cli.models import Subject, is_converted
 from dyt.cli.source import Source
+from dyt.tasks.verdict import Verdict
 
 RECORD = "conversion.json"
 VERSION = 2
@@ -48,3 +49,29 @@ def check_original(folder: str, record: dict[str, Any], original: Subject) -> No
             f"{folder} was converted from other weights than those of this original; pass the "
             "right model with --original"
         )
+
+
+def stored_verdict(record: dict[str, Any]) -> Verdict | None:
+    """Releases that name no task could praise a broken model, so only their "poor" stands."""
+    name = record.get("verdict")
+    if name == "poor" or (record.get("task") and name in ("close", "fair", "undecided")):
+        reason = record.get("reason", "the model was too far from its original")
+        return Verdict(name, f"when the folder was converted, {reason}")
+    return None
+
+
+def was_fitted_on(record: dict[str, Any], data_fingerprint: str | None) -> bool:
+    return bool(_runs_on(record, data_fingerprint))
+
+
+def doubt_about(record: dict[str, Any], data_fingerprint: str | None) -> str | None:
+    """Why this data's held-out examples may not be new to the folder's model, if they may not."""
+    # Runs that name no task are of a release that held out other examples, and fewer.
+    if any(run.get("task") is None for run in _runs_on(record, data_fingerprint)):
+        return "an earlier release of dyt fitted the model on some of these examples"
+    return None
+
+
+def _runs_on(record: dict[str, Any], data_fingerprint: str | None) -> list[dict[str, Any]]:
+    runs = [*record.get("earlier", []), record] if data_fingerprint else []
+    return [run for run in runs if run.get("data_fingerprint") == data_fingerprint]

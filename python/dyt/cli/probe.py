@@ -51,14 +51,13 @@ def probe(
         workspace = output and stack.enter_context(
             Workspace(output, marker=_MARKER, overwrite=overwrite, inputs=[Path(model), data])
         )
-        from dyt.cli.inputs import describe_data, open_inputs
+        from dyt.cli.inputs import DataOptions, open_inputs
 
-        subject, dataset, _ = open_inputs(
-            model, data, column, device, copies=_COPIES_IN_MEMORY, encoding=encoding
-        )
-        chosen = itertools.islice(dataset.once(), batches)
+        wanted = DataOptions(data, column, encoding)
+        subject, dataset, _ = open_inputs(model, wanted, device, copies=_COPIES_IN_MEMORY)
+        chosen = (batch.inputs for batch in itertools.islice(dataset.everything(), batches))
         result = dyt.probe(subject.model, _with_progress(chosen, batches))
-        source = describe_data(data)
+        source = wanted.description
         record = {**result.to_dict(), **subject.origin, "data": source}
         if workspace:
             from dyt.common.files import write_json

@@ -1,6 +1,5 @@
 """dyt rank"""
 
-import itertools
 import json
 import math
 import shlex
@@ -8,16 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-import dyt
+from dyt._core.measures import TITLES, distance
 from dyt.cli import options
 from dyt.cli.errors import CommandError, one_line_errors
 from dyt.cli.progress import stage
 from dyt.common.tables import Table, printable
-from dyt.report.tables import MEASURES, interval, number
+from dyt.report.tables import interval, number
 
 VERSION = 1  # of what --json prints
 _COPIES_IN_MEMORY = 2
-_SCORED_BATCHES = 4
 
 
 def rank(
@@ -26,12 +24,13 @@ def rank(
     quality: Annotated[
         float | None,
         typer.Option(
-            help="The mean to reach, in the measure of dyt convert. By default that of a fair "
-            "model: a cosine of 0.95, a divergence of 0.3 nats or a relative error of 0.2."
+            help="The mean to reach, in the first measure that dyt convert gives for this model. "
+            "By default, every measure that decides must be that of a fair model."
         ),
     ] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    prompt: options.Prompt = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -44,59 +43,66 @@ def rank(
     with one_line_errors():
         if quality is not None and not 0 < quality < math.inf:
             raise CommandError(f"--quality must be above 0, but is {quality}")
-        from dyt.cli.inputs import open_inputs
+        from dyt.cli.inputs import DataOptions, open_inputs
 
-        subject, dataset, _ = open_inputs(
-            model, data, column, device, copies=_COPIES_IN_MEMORY, encoding=encoding
-        )
-        record = _ranking(subject, dataset, quality)
+        wanted = DataOptions(data, column, encoding, prompt)
+        _, dataset, _ = open_inputs(model, wanted, device, copies=_COPIES_IN_MEMORY)
+        record = _ranking(dataset, quality)
         print(json.dumps(record, indent=1) if as_json else _summary(record))
     if record["keep"] is None:
         raise typer.Exit(options.POOR_STATUS)
 
 
-def _ranking(subject: Any, dataset: Any, wanted: float | None) -> dict[str, Any]:
+def _ranking(dataset: Any, wanted: float | None) -> dict[str, Any]:
     from dyt.cli.convert.carrying import sharing_weights
     from dyt.cli.inputs import calibration_batches
-    from dyt.post_training.calibration import norms_to_replace
-    from dyt.post_training.quality import HIGHER_IS_BETTER, LIMITS, compare, distance
+    from dyt.post_training.calibration import Batches, Calibration, norms_to_replace
     from dyt.post_training.ranking import each_alone, fewest_to_keep
+    from dyt.tasks.quality import Quality, Reference
 
-    original, fitted = subject.model, calibration_batches(subject, dataset, seed=0)
-    held_out = [(batch.inputs, batch.labels) for batch in dataset.held_out()]
-    norms = norms_to_replace(original, fitted[0], None)
-    scored = list(itertools.islice(dataset.stream(seed=1), _SCORED_BATCHES))
-    alone: dict[str, float] = {}
+    task, fitted = dataset.task, calibration_batches(dataset, seed=0)
+    norms = norms_to_replace(task.model, fitted[0], None)
+    held_out = Reference(task, dataset.held_out)
+    own = Reference(task, dataset.held_out[:1]).compare(task.model)
+    measure, wanted_mean = own.measure, wanted or own.comparison.fair_limit
+    if distance(measure, wanted_mean) < 0:
+        raise CommandError(f"--quality is this model's {TITLES[measure]}, so 1 at most")
+
+    alone: dict[str, Quality] = {}
     with stage("Replacing each norm alone") as update:
-        for name, measure, mean in each_alone(original, norms, fitted, scored, subject.embed):
-            if measure in HIGHER_IS_BETTER and (wanted or 0) > 1:
-                raise CommandError(f"--quality is a {measure} for this model, so 1 at most")
-            alone[name] = mean
+        for name, quality in each_alone(task, norms, fitted, dataset.validation):
+            alone[name] = quality
             update(len(alone) / len(norms))
-    names = sorted(alone, key=lambda name: -distance(measure, alone[name]))
+    names = sorted(alone, key=lambda name: -alone[name].distance)
     tried: dict[int, dict[str, Any]] = {}
 
-    def mean_with(keep: list[str]) -> Any:
+    def is_enough(keep: list[str]) -> bool:
+        model, batches = sharing_weights(task.model), Batches(fitted[0], fitted, dataset.validation)
         with stage(f"Calibrating with {len(keep)} kept"):
-            model = dyt.calibrate(sharing_weights(original), fitted, method="curve", keep=keep)
-            found = compare(model, original, held_out, embed=subject.embed)
-        tried[len(keep)] = found["measures"][measure]
-        return tried[len(keep)]["mean"]
+            Calibration(task, model, batches, keep=keep).run("curve")
+            found = held_out.compare(model).comparison
+        tried[len(keep)] = found.summary(measure)
+        if wanted is None:
+            return found.is_fair_on_average
+        mean = found.mean(measure)
+        return mean is not None and distance(measure, mean) <= distance(measure, wanted)
 
-    wanted = wanted or LIMITS[measure][1]
-    keep = fewest_to_keep(names, measure, wanted, mean_with)
+    keep = fewest_to_keep(names, is_enough)
+    # It differs for a model that writes text, which would take too long for each norm.
+    measure_alone = alone[names[0]].measure
     return {
         "version": VERSION,
         "measure": measure,
-        "quality": wanted,
-        "alone": {name: alone[name] if math.isfinite(alone[name]) else None for name in names},
+        "quality": wanted_mean,
+        "alone_measure": measure_alone,
+        "alone": {name: alone[name].comparison.mean(measure_alone) for name in names},
         "tried": [{"kept": count, **tried[count]} for count in sorted(tried)],
         "keep": keep,
     }
 
 
 def _summary(record: dict[str, Any]) -> str:
-    title, keep, wanted = MEASURES[record["measure"]], record["keep"], record["quality"]
+    title, keep, wanted = TITLES[record["measure"]], record["keep"], record["quality"]
     alone = [
         [name, f"{x:.4f}" if x is not None else number(x)] for name, x in record["alone"].items()
     ]
@@ -109,7 +115,7 @@ def _summary(record: dict[str, Any]) -> str:
     else:
         advice = [f"No norm needs to be kept to reach {wanted:g}."]
     tables = (
-        Table(["replaced alone, the costliest first", title], alone),
+        Table(["replaced alone, the costliest first", TITLES[record["alone_measure"]]], alone),
         Table(["norms kept", title, "95% interval"], tried),
     )
     return "\n\n".join([*map(str, tables), "\n".join(map(printable, advice))])

@@ -1,4 +1,4 @@
-"""The modules with which a sentence-transformers model turns token states into one embedding."""
+"""The modules with which a sentence-transformers model turns token states into its output."""
 
 from __future__ import annotations
 
@@ -11,44 +11,55 @@ from sentence_transformers.util import import_from_string
 from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch
-from dyt.analysis.outputs import Pooling
 from dyt.cli.errors import USE_PYTHON, CommandError
 from dyt.cli.source import Source
 from dyt.common.files import write_json
 from dyt.hub.loading import without_loader_keys
 
 _MODEL_SETTINGS = "config_sentence_transformers.json"
-# The loss of distillation knows three poolings. Any other is nearest to the mean.
-_POOLINGS: dict[str, Pooling] = {"cls": "first", "lasttoken": "last"}
 # Options for loading the transformer. They can name a Hub kernel, so they are dropped.
 _LOADER_OPTIONS = ("model_args", "model_kwargs")
 _FOLLOWED = ("max_seq_length", "do_lower_case", "transformer_task", "module_output_name")
 
 
 class SentenceModules(nn.Module):
-    """All modules after the transformer, which `dyt.cli.models` loads and checks by itself."""
+    """All modules after the transformer, which `dyt.cli.models` loads and checks by itself.
+
+    They are there after `load_weights`.
+    """
 
     def __init__(self, source: Source, listing: Path) -> None:
         super().__init__()
         self._source, self._folder = source, str(listing.parent)
         self._entries = json.loads(listing.read_bytes())
+        file = self._source.file(_MODEL_SETTINGS)
+        self._model_settings = json.loads(file.read_bytes()) if file else {}
+        if any(".sparse_encoder." in entry["type"] for entry in self._entries):
+            raise self._refusal("is a sparse encoder, such as SPLADE")
         first, *rest = self._entries
         if first["path"] or not issubclass(self._class_of(first), Transformer):
             raise self._refusal("does not begin with a Transformer in its top folder")
-        self.after = nn.ModuleList(map(self._load, rest))
+        self.has_head, self.after = bool(rest), nn.ModuleList()
+        is_cross_encoder = self._model_settings.get("model_type") == "CrossEncoder"
+        self.output_name = "scores" if is_cross_encoder else "sentence_embedding"
 
         self._source.file(Transformer.config_file_name)
-        file = self._source.file(_MODEL_SETTINGS)
-        self._model_settings = json.loads(file.read_bytes()) if file else {}
         settings = Transformer.load_config(self._folder)
         self._settings = {k: v for k, v in settings.items() if k not in _LOADER_OPTIONS}
         self.token_limit: int | None = settings.get("max_seq_length")
         self.reads_states = settings.get("transformer_task") in (None, "feature-extraction")
-        prompts = self._model_settings.get("prompts") or {}
-        self._prompt = prompts.get(self._model_settings.get("default_prompt_name")) or ""
-        self._prompt_features: dict[str, int] = {}
+        self.lower_case = bool(settings.get("do_lower_case"))
+        self.prompts: dict[str, str] = self._model_settings.get("prompts") or {}
+        self.usual_prompt = self.prompts.get(self._model_settings.get("default_prompt_name", ""))
         if rest:
             self._check_settings()
+
+    def load_weights(self) -> SentenceModules:
+        self.after.extend(map(self._load, self._entries[1:]))
+        for module in self.after:
+            if not getattr(module, "include_prompt", True):
+                vars(module)["_exclude_prompt_from_mask"] = _without_prompt
+        return self.float().eval().requires_grad_(False)
 
     def _refusal(self, problem: str) -> CommandError:
         return CommandError(
@@ -85,31 +96,19 @@ class SentenceModules(nn.Module):
             raise self._refusal(f"sets {', '.join(unknown or ['modality_config'])}")
 
     @property
-    def pooling(self) -> Pooling:
-        modes = (getattr(module, "pooling_mode", None) for module in self.after)
-        return next((_POOLINGS[m] for m in modes if isinstance(m, str) and m in _POOLINGS), "mean")
+    def leaves_out_prompt(self) -> bool:
+        return not all(getattr(module, "include_prompt", True) for module in self.after)
 
-    def prepare(self, text: str) -> str:
-        """The text as `SentenceTransformer.encode` gives it to the tokenizer."""
-        text = self._prompt + text
-        return text.lower() if self._settings.get("do_lower_case") else text
-
-    def measure_prompt(self, tokenizer: Any) -> None:
-        """Pooling may have to leave the prompt's tokens out."""
-        if self._prompt:
-            ids = tokenizer(self.prepare(""))["input_ids"]
-            closing = ids[-1] in tokenizer.all_special_ids
-            self._prompt_features = {"prompt_length": len(ids) - closing}
-
-    def forward(self, output: Any, batch: Batch) -> Tensor:
-        features = {**batch, **self._prompt_features, "token_embeddings": output[0]}
+    def forward(self, output: Any, batch: Batch, prompt_length: int) -> Tensor:
+        """What `encode` gives, or `predict` before its activation."""
+        features = {**batch, "prompt_length": prompt_length, "token_embeddings": output[0].float()}
         features["all_layer_embeddings"] = output.get("hidden_states")
         for module in self.after:
             features = module(features)
-        if "sentence_embedding" not in features:
-            raise self._refusal("gives no sentence embedding")
-        embedding: Tensor = features["sentence_embedding"]
-        return embedding[..., : self._model_settings.get("truncate_dim")]
+        if self.output_name not in features:
+            raise self._refusal(f"gives no {self.output_name}")
+        values: Tensor = features[self.output_name]
+        return values[..., : self._model_settings.get("truncate_dim")]
 
     def save_pretrained(self, folder: Path) -> None:
         entries = [self._entries[0]]
@@ -122,3 +121,8 @@ class SentenceModules(nn.Module):
         write_json(folder / "modules.json", entries)
         write_json(folder / _MODEL_SETTINGS, self._model_settings)
         write_json(folder / Transformer.config_file_name, without_loader_keys(self._settings))
+
+
+def _without_prompt(mask: Tensor, prompt_length: int) -> Tensor:
+    """As the library's own, which branches on the mask's values and so cannot be exported."""
+    return mask * (mask.cumsum(dim=1) > prompt_length)

@@ -75,6 +75,17 @@ def unseen() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def on_the_kernel() -> Iterator[None]:
+    """A DyT runs its kernel under the dispatch modes that are active, which then do not see it."""
+    was_watched = _python_dispatch._is_in_torch_dispatch_mode
+    _python_dispatch._is_in_torch_dispatch_mode = False
+    try:
+        yield
+    finally:
+        _python_dispatch._is_in_torch_dispatch_mode = was_watched
+
+
 def name_of(operator: Any) -> str:
     """Without its overload, and the same for its in-place form."""
     return str(operator.name()).removeprefix("aten::").partition(".")[0].removesuffix("_")

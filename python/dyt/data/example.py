@@ -15,7 +15,11 @@ class Example:
     file: Path | None = None
     label: Any = None
     is_chat: bool = False  # A chat template wrote the text, with its special tokens.
+    prompt: str = ""  # goes before the first text
     clip: int = 0  # which part of a long recording
+
+    def __str__(self) -> str:
+        return self.file.name if self.file else self.prompt + " | ".join(self.texts)
 
 
 class ClassLabel(NamedTuple):
@@ -25,7 +29,8 @@ class ClassLabel(NamedTuple):
     name: str
 
 
-class TextColumns(NamedTuple):
+@dataclass(frozen=True)
+class TextColumns:
     """What a task reads from a record.
 
     "either" is one text or a pair, which are different inputs, as for a classifier. "each" is one

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Literal, TypeVar, get_args
 
 import torch
@@ -15,34 +17,42 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, Call, check_model, looking, run_watched, sent_to, watching
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm, find_norms
+from dyt.analysis.outputs import NoTensor
 from dyt.analysis.padding import Padding
 from dyt.analysis.selection import Selection, select
 from dyt.analysis.snapshot import Snapshot
 from dyt.hub.record import replace_norms
 from dyt.ops.checks import check_squash
 from dyt.post_training import curves
-from dyt.post_training.carrier import trial
 from dyt.post_training.carrier.conversion import carry, plan
 from dyt.post_training.carrier.data import MAX_BATCHES
-from dyt.post_training.carrier.streams import Unsuitable, refuse
+from dyt.post_training.carrier.streams import Stream, Unsuitable, refuse
 from dyt.post_training.feedback import steadied
 from dyt.post_training.fitting import Fit, Layers, LeastSquaresFit, fit_layers, follow
 from dyt.post_training.precision import check_dtype, narrowest
-from dyt.post_training.promise import best_of
 from dyt.post_training.sample import all_of, draw
+from dyt.post_training.select_best import (
+    MOST_HELD_OUT,
+    Judge,
+    best_curves,
+    hold_out,
+    with_variations,
+)
 from dyt.surgery.replacement import make_dyt, refuse_if_distributed
+from dyt.tasks.choosing import task_for
+from dyt.tasks.task import Task
 
 Model = TypeVar("Model", bound=nn.Module)
 Method = Literal["auto", "carrier", "curve"]
 Progress = Callable[[int, int], None]
 
-# "auto" first fits curves on this many batches. A carrier with less than this share of their error
-# is taken without the whole fit, which costs as much as the carrier.
+# "auto" first fits curves on this many batches. A carrier with less than this share of their
+# distance is taken without the whole fit, which costs as much as the carrier.
 _FIRST_LOOK, _CLEARLY_BETTER = 2, 0.25
 
 _log = logging.getLogger("dyt")
 
-_FITTED_BATCHES, _CHECKED_BATCHES = 32, 8
+_FITTED_BATCHES = 32
 _PLAIN_ALPHA = 0.5
 _LIBRARIES = ("transformers", "timm", "diffusers")
 
@@ -69,7 +79,7 @@ def calibrate(
     "curve" takes any model, and changes only the norms. Each DyT is fitted from what it receives in
     the converted model to what its norm gave in the original. That is a start for `dyt.distill`,
     and seldom a finished model. Should the plain swap (alpha 0.5, with the norm's weight and bias)
-    come closer, you get that.
+    come closer in the task's measures, you get that, and the logger "dyt" says so.
 
     Each DyT gets a weight and a bias, also where its norm had none.
 
@@ -79,10 +89,11 @@ def calibrate(
             of 32, and "carrier" on up to 128 or about 100,000 tokens (more below width 768). It is
             drawn from all of them, or from the first 2,048 if `batches` has no length. Padding is
             left out where a batch has a mask. The sample is in memory at once. "curve" needs a few
-            thousand tokens, and "carrier" about 24 for each channel of the stream.
+            thousand tokens, and "carrier" about 24 for each channel of the stream. One batch in
+            eight, and 4 at most, is held out of the fit to choose by. A lone batch is divided.
         method: "carrier", "curve", or "auto" for the one that comes closer on held-out batches.
             Beside a carrier, "auto" gives curves to query/key norms. The logger "dyt" says at
-            level INFO why it did not take the carrier.
+            level INFO why it did not take the carrier, and warns if it had no batch to judge it by.
         dtype: The narrowest type that the result has to run in, if that is narrower than the
             model's own. The carrier trades accuracy for it. The model is not cast.
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.
@@ -115,50 +126,157 @@ def calibrate(
     if method == "carrier" and squash != "tanh":
         raise ValueError(f'method="carrier" needs squash="tanh", but squash is {squash!r}')
     refuse_if_distributed(model)
-    may_carry, count = method != "curve" and squash == "tanh", _FITTED_BATCHES + _CHECKED_BATCHES
-    first, sample = draw(batches, MAX_BATCHES + trial.HELD_OUT if may_carry else count)
-    used, checked = sample[:_FITTED_BATCHES], sample[:count][-_CHECKED_BATCHES:]
-    norms, kept = _survey(model, first, used, batches, keep)
-    report, total, data = progress or (lambda *_: None), len(norms), trial.split(sample)
-    fit_curves = functools.partial(_fit_curves, model, squash=squash)
-
-    if method == "carrier":
-        streams = plan(model, first, [*norms.values()], kept)
-        data = data or trial.Split(sample, sample)
-        judge = trial.Judge(model, data.held_out, dtype)
-        theirs = judge.error(_plain_swap(norms, squash))
-        with _undone_on_error(model):
-            carry(model, streams, data.fitted, narrowest(model, dtype), lambda n: report(n, total))
-            if not (ours := judge.error({})) < theirs:
-                refuse(f"its held-out error is {ours:.3g}, and the plain swap's {theirs:.3g}")
-        return model
-
-    carried = None
-    try:
-        if may_carry and data:
-            streams = plan(model, first, _on_streams(norms.values()), kept)
-            judge = trial.Judge(model, data.held_out, dtype)
-            rough = _rough_error(judge, lambda: fit_curves(norms, used[:_FIRST_LOOK], []))
-            with _undone_on_error(model) as original:
-                narrow = narrowest(model, dtype)
-                carry(model, streams, data.fitted, narrow, lambda n: report(n, total))
-                if rest := {m: norm for m, norm in norms.items() if norm.role == "query_key"}:
-                    _install(model, rest, fit_curves(rest, used, checked))
-                    report(total, total)
-                if (ours := judge.error({})) < _CLEARLY_BETTER * rough:
-                    return model
-            carried = Snapshot(model)
-            original.restore()
-    except Unsuitable as reason:
-        _log.info("%s", reason)
-    layers = fit_curves(norms, used, checked, progress=report)
-    if carried:
-        if ours < (theirs := judge.error(layers)):
-            carried.restore()
-            return model
-        _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", ours, theirs)
-    _install(model, norms, layers)
+    most = MAX_BATCHES if method != "curve" and squash == "tanh" else _FITTED_BATCHES
+    first, sample = draw(batches, most + MOST_HELD_OUT)
+    fitted, held_out = hold_out(sample)
+    others = () if isinstance(batches, Iterator) else all_of(batches)
+    data = Batches(first, fitted, held_out, others)
+    Calibration(task_for(model), model, data, dtype, keep, squash, progress).run(method)
     return model
+
+
+@dataclass(frozen=True)
+class Batches:
+    first: Batch  # on which the model is traced
+    fitted: list[Batch]
+    held_out: list[Batch]  # by which to choose; empty if none can be spared
+    others: Iterable[Batch] = ()  # in which to look for a norm that no fitted batch reaches
+
+
+class Calibration:
+    """The work of `calibrate`, on `model` in place. That is the task's model, or a copy of it."""
+
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        batches: Batches,
+        dtype: torch.dtype | None = None,
+        keep: Selection = None,
+        squash: str = "tanh",
+        progress: Progress | None = None,
+    ) -> None:
+        self._task, self._model, self._batches = task, model, batches
+        self._dtype, self._squash = dtype, squash
+        self._progress: Progress = progress or (lambda *_: None)
+        self._for_curves = batches.fitted[:_FITTED_BATCHES]
+        spare = itertools.chain(batches.fitted[_FITTED_BATCHES:], batches.held_out, batches.others)
+        self._norms, self._kept = _survey(model, batches.first, self._for_curves, spare, keep)
+        # With nothing held out, a result can still be checked against the plain swap.
+        self._judged = batches.held_out or batches.fitted
+
+    def run(self, method: Method, *, may_swap: bool = True) -> None:
+        """With `may_swap`, curves that lose to the plain swap give way to it."""
+        if method == "carrier":
+            self._carry_or_raise()
+            return
+        carried = None
+        try:
+            if method == "auto" and self._squash == "tanh":
+                judge, ours, carried = self._try_carrier()
+                if carried is None:
+                    return
+        except Unsuitable as reason:
+            _log.info("%s", reason)
+        layers = self._best_curves(self._norms, may_swap, self._progress)
+        if carried:
+            if ours < (theirs := judge.distance(layers)):
+                carried.restore()
+                return
+            _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", ours, theirs)
+        _install(self._model, self._norms, layers)
+
+    def _carrier_judge(self) -> Judge:
+        try:
+            return Judge(self._task, self._model, self._judged, self._dtype)
+        except NoTensor:
+            refuse("its output holds no tensor by which to check the result")
+
+    def _carry(self, streams: list[Stream]) -> None:
+        narrow, total = narrowest(self._model, self._dtype), len(self._norms)
+        carry(
+            self._model, streams, self._batches.fitted, narrow, lambda n: self._progress(n, total)
+        )
+
+    def _carry_or_raise(self) -> None:
+        streams = plan(self._model, self._batches.first, [*self._norms.values()], self._kept)
+        judge = self._carrier_judge()
+        theirs = judge.distance(_plain_swap(self._norms, self._squash))
+        with _undone_on_error(self._model):
+            self._carry(streams)
+            if not (ours := judge.distance({})) < theirs:
+                refuse(f"its held-out error is {ours:.3g}, and the plain swap's {theirs:.3g}")
+
+    def _try_carrier(self) -> tuple[Judge, float, Snapshot | None]:
+        """A carrier that clearly beats curves stays. Any other is undone, and given back."""
+        model, norms = self._model, self._norms
+        streams = plan(model, self._batches.first, _on_streams(norms.values()), self._kept)
+        if not self._batches.held_out:
+            _log.warning(
+                "The carrier was not tried, as no example can be held out to compare it with "
+                'curves. Pass two batches or more, or method="carrier".'
+            )
+            refuse("no example can be held out")
+        judge = self._carrier_judge()
+        rough = self._rough_distance(judge)
+        with _undone_on_error(model) as original:
+            self._carry(streams)
+            if rest := {m: norm for m, norm in norms.items() if norm.role == "query_key"}:
+                _install(model, rest, self._curves(rest, self._for_curves)(Fit, None))
+                self._progress(len(norms), len(norms))
+            if (ours := judge.distance({})) < _CLEARLY_BETTER * rough:
+                return judge, ours, None
+        carried = Snapshot(model)
+        original.restore()
+        return judge, ours, carried
+
+    def _rough_distance(self, judge: Judge) -> float:
+        try:
+            layers = self._curves(self._norms, self._for_curves[:_FIRST_LOOK])(Fit, None)
+        except ValueError:  # So few batches may not reach every norm.
+            return 0
+        return distance if math.isfinite(distance := judge.distance(layers)) else 0
+
+    def _curves(
+        self, norms: dict[nn.Module, Norm], batches: list[Batch]
+    ) -> Callable[[type[Fit], Progress | None], Layers]:
+        """What gives the DyTs of the method "curve", by one kind of fit. It changes nothing."""
+        model, padding = self._model, Padding(self._model, norms)
+        routes = [follow(model, batch, norms, padding) for batch in batches]
+        reached = {module for route in routes for module, _ in route.real}
+
+        def fitted(kind: type[Fit], report: Progress | None) -> Layers:
+            new_fit, total = functools.partial(kind, squash=self._squash), len(reached)
+            layers = fit_layers(
+                model, routes, norms, new_fit, lambda n: report and report(n, total)
+            )
+            if not layers:
+                raise ValueError(
+                    "no norm saw 2 tokens that are not padding; pass batches that reach them"
+                )
+            if kind is Fit:
+                _account_for(model, [norm for m, norm in norms.items() if m not in layers])
+            return steadied(model, routes, norms, layers)
+
+        return fitted
+
+    def _best_curves(
+        self, norms: dict[nn.Module, Norm], may_swap: bool, progress: Progress
+    ) -> Layers:
+        fitted = self._curves(norms, self._for_curves)
+        layers = fitted(Fit, progress)
+        swap = _plain_swap({module: norms[module] for module in layers}, self._squash)
+        try:
+            batches = list(with_variations(self._task.model, self._judged))
+            judge = Judge(self._task, self._model, batches, None)
+        except NoTensor:
+            return layers
+        best = best_curves(
+            judge, layers, lambda: layers | fitted(LeastSquaresFit, None), swap, may_swap=may_swap
+        )
+        if best is swap:
+            _log.warning("No fit came closer than the plain swap, so the model has that.")
+        return best
 
 
 def carrier_obstacle(model: nn.Module, batch: Batch, keep: Selection, method: str) -> str | None:
@@ -176,14 +294,6 @@ def _on_streams(norms: Iterable[Norm]) -> list[Norm]:
     return [norm for norm in norms if norm.role != "query_key"]
 
 
-def _rough_error(judge: trial.Judge, fit: Callable[[], Layers]) -> float:
-    try:
-        error = judge.error(fit())
-    except ValueError:  # So few batches may not reach every norm.
-        return 0
-    return error if math.isfinite(error) else 0
-
-
 @contextlib.contextmanager
 def _undone_on_error(model: nn.Module) -> Iterator[Snapshot]:
     """For changes that write to none of the model's tensors."""
@@ -197,35 +307,6 @@ def _undone_on_error(model: nn.Module) -> Iterator[Snapshot]:
 
 def _install(model: nn.Module, norms: dict[nn.Module, Norm], layers: Layers) -> None:
     replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
-
-
-def _fit_curves(
-    model: nn.Module,
-    norms: dict[nn.Module, Norm],
-    used: list[Batch],
-    checked: list[Batch],
-    *,
-    squash: str,
-    progress: Progress | None = None,
-) -> Layers:
-    """The DyTs of the method "curve", compared with others on `checked`. Changes nothing."""
-    padding = Padding(model, norms)
-    routes = [follow(model, batch, norms, padding) for batch in used]
-    total = len({module for route in routes for module, _ in route.real})
-
-    def fitted(kind: type[Fit], report: Progress | None = None) -> Layers:
-        new_fit = functools.partial(kind, squash=squash)
-        layers = fit_layers(model, routes, norms, new_fit, lambda n: report and report(n, total))
-        return steadied(model, routes, norms, layers)
-
-    layers = fitted(Fit, progress)
-    if not layers:
-        raise ValueError("no norm saw 2 tokens that are not padding; pass batches that reach them")
-    _account_for(model, [norm for module, norm in norms.items() if module not in layers])
-    if not checked:
-        return layers
-    swap = _plain_swap({module: norms[module] for module in layers}, squash)
-    return best_of(model, checked, layers, lambda: layers | fitted(LeastSquaresFit), swap)
 
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:
@@ -249,11 +330,11 @@ def _chosen(model: nn.Module, norms: list[Norm], keep: Selection) -> list[Norm]:
 
 
 def _survey(
-    model: nn.Module, first: Batch, used: list[Batch], batches: Iterable[Batch], keep: Selection
+    model: nn.Module, first: Batch, used: list[Batch], spare: Iterable[Batch], keep: Selection
 ) -> tuple[dict[nn.Module, Norm], list[Norm]]:
     """The norms to replace, each as a batch that reaches it shows it, and those that are kept.
 
-    This may add to `used`.
+    If `used` leaves a norm out, those of `spare` that reach it are added to it.
     """
     keep = list(keep) if isinstance(keep, Iterator) else keep
     norms = {norm.module: norm for norm in find_norms(model, sent_to(model, first))}
@@ -282,8 +363,8 @@ def _survey(
     for batch in used:
         if unseen:
             reaches_more(batch)
-    if len(used) == _FITTED_BATCHES and not isinstance(batches, Iterator) and is_missing():
-        for batch in all_of(batches):  # A rare branch may have slipped through the sample.
+    if used and is_missing():
+        for batch in spare:  # A rare branch may have slipped through the sample.
             if reaches_more(batch):
                 used.append(batch)
                 if not is_missing():

@@ -15,18 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch, check_model
-from dyt.analysis.outputs import Pooling
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import evaluating
 from dyt.integer.simulation import Simulation
 from dyt.post_training.best import BestWeights
 from dyt.post_training.carrier.rows import offset_rows
-from dyt.post_training.epochs import split
+from dyt.post_training.epochs import validation_and_stream
 from dyt.post_training.objective import Loss, Objective, paired_layers
 from dyt.post_training.optimizer import Optimizer, lookup_tables
 from dyt.post_training.outliers import penalising
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.carrier_guard import allowing_backward
+from dyt.tasks.choosing import task_for
+from dyt.tasks.task import Task
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -88,7 +89,7 @@ def distill(
         learning_rate: The largest step, as a share of each tensor's root mean square. By default
             from 0.003 to 0.008, by how far off the student starts.
         loss: Takes the student's output and the teacher's, in place of the built-in comparison of
-            outputs: the divergence of logits, or else the error of the values.
+            outputs: the divergence of logits, the cosine of embeddings, or the error of values.
         progress: Called after each step, with `steps`, `seconds`, `done` (0 to 1) and `loss`.
 
     Returns:
@@ -108,7 +109,7 @@ def distill(
     """
     if minutes is None and steps is None:
         steps = _DEFAULT_STEPS
-    validation, stream = split(batches)
+    validation, stream = validation_and_stream(batches)
     first = next(stream)
     distiller = Distiller(
         student,
@@ -148,7 +149,7 @@ class Distiller:
         steps: int | None = None,
         learning_rate: float | None = None,
         loss: Loss | None = None,
-        pooling: Pooling = "mean",
+        task: Task | None = None,
         earlier_steps: int = 0,
         holds_down_outliers: bool = False,
         simulation: Simulation | None = None,
@@ -161,8 +162,9 @@ class Distiller:
         self._seconds = math.inf if minutes is None else 60 * minutes
         self._steps = math.inf if steps is None else steps
         self._example, self._validation = example, validation or [example]
-        self._objective = Objective(student, teacher, loss, pooling)
-        self._simulated = simulation and Objective(student, teacher, loss, pooling, simulation)
+        task = task or task_for(teacher)
+        self._objective = Objective(student, task, loss)
+        self._simulated = simulation and Objective(student, task, loss, simulation)
         self._earlier_steps, self._holds_down_outliers = earlier_steps, holds_down_outliers
         self.position = Step()
         self.was_validated = False  # after the last step

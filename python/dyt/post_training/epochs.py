@@ -8,20 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import Tensor
 
 from dyt.analysis.batches import Batch, checked
+from dyt.tasks.split import split
 
-_MAX_HELD_OUT = 8
-_ONE_IN = 8
+_ONE_IN, _MOST_HELD_OUT = 8, 8
 _MAX_REMEMBERED_BYTES = 2**30
 
 
-def split(batches: Iterable[Batch]) -> tuple[list[Batch], Iterator[Batch]]:
+def validation_and_stream(batches: Iterable[Batch]) -> tuple[list[Batch], Iterator[Batch]]:
     """With fewer than eight batches none can be spared, and all serve for both."""
-    stride = _ONE_IN
-    if isinstance(batches, Sequence):
-        stride = max(stride, len(batches) // _MAX_HELD_OUT)
-    places = range(stride - 1, stride * _MAX_HELD_OUT, stride)
     epoch = checked(batches)
-    start = list(itertools.islice(epoch, places.stop))
+    looked_at = len(batches) if isinstance(batches, Sequence) else _ONE_IN * _MOST_HELD_OUT
+    start = list(itertools.islice(epoch, max(looked_at, 1)))
+    _, places = split(range(len(start)), one_in=_ONE_IN, most=_MOST_HELD_OUT)
+    places = places if len(start) >= _ONE_IN else []
 
     def training(all_batches: Iterable[Batch]) -> Iterator[Batch]:
         return (batch for i, batch in enumerate(all_batches) if i not in places)
@@ -37,4 +36,4 @@ def split(batches: Iterable[Batch]) -> tuple[list[Batch], Iterator[Batch]]:
         while True:
             yield from remembered or training(checked(batches))
 
-    return start[places.start :: stride] or start, stream()
+    return [start[place] for place in places] or start, stream()

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch, device_of, run_watched, token_rows
-from dyt.analysis.outputs import Output, Pooling, divergence, read_output
 from dyt.analysis.padding import Padding
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
 from dyt.integer.simulation import Simulation
 from dyt.layer import DyT
 from dyt.post_training.products import fast_products
 from dyt.surgery.carried import layouts_in
+from dyt.tasks.losses import unexplained_variance
+from dyt.tasks.task import Task
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -45,14 +46,13 @@ class Objective:
     def __init__(
         self,
         student: nn.Module,
-        teacher: nn.Module,
+        task: Task,
         loss: Loss | None,
-        pooling: Pooling,
         simulation: Simulation | None = None,
     ) -> None:
         """With a `simulation` of the student, that is what runs."""
-        self._simulation = simulation
-        self._student, self._teacher, self._loss, self._pooling = student, teacher, loss, pooling
+        self._simulation, teacher = simulation, task.model
+        self._student, self._teacher, self._loss, self._task = student, teacher, loss, task
         # Such a model's DyTs work in another basis than the norms, and need every bit.
         self._is_carried = bool(layouts_in(student))
         self._pairs = {} if self._is_carried else paired_layers(student, teacher)
@@ -113,28 +113,9 @@ class Objective:
                 if y.shape == wanted.shape and y.numel():
                     flags = real((norm, count), tuple(y.shape[:-1]))
                     if flags is None or flags.any():
-                        errors.append(_relative_error(y, wanted, flags))
-        if self._loss is not None:
-            total = self._loss(ours, theirs)
-        else:
-            total = self._output_error(
-                read_output(ours, self._student, batch), read_output(theirs, self._teacher, batch)
-            )
+                        errors.append(unexplained_variance(y, wanted, flags))
+        total = self._loss(ours, theirs) if self._loss else self._task.loss(ours, theirs, batch)
         return total, torch.stack(errors).mean() if errors else torch.zeros(())
-
-    def _output_error(self, ours: Output, theirs: Output) -> Tensor:
-        wanted = theirs.values.to(ours.values.device)
-        if ours.kind == "logits":
-            return divergence(ours.values, wanted)[ours.real].mean()
-        error = _relative_error(ours.values, wanted, ours.real.flatten())
-        if ours.kind == "states":
-            # With a carrier, what helps the mean of the tokens can harm a class token.
-            poolings: list[Pooling] = ["first"] if self._is_carried else []
-            for pooling in (self._pooling, *poolings):
-                pooled = ours.pooled(pooling)
-                cosine = torch.cosine_similarity(pooled, theirs.pooled(pooling).to(pooled.device))
-                error = error + 2 * (1 - cosine).mean()
-        return error
 
     @contextlib.contextmanager
     def _shortlisted(self, ids: Tensor) -> Iterator[None]:
@@ -170,19 +151,6 @@ def _widened(x: Any) -> Any:
     if type(x) in (list, tuple):
         return type(x)(map(_widened, x))
     return x.float() if isinstance(x, Tensor) and x.dtype in HALF_DTYPES else x
-
-
-def _relative_error(y: Tensor, wanted: Tensor, real: Tensor | None) -> Tensor:
-    """The mean square error, as a share of how much `wanted` varies from token to token."""
-    y = y.reshape(-1, y.shape[-1])
-    wanted = wanted.reshape(y.shape).to(y.device, torch.float32)
-    if real is not None:
-        places = real.to(y.device).nonzero().flatten()
-        y, wanted = y.index_select(0, places), wanted.index_select(0, places)
-    square, mean_square = wanted.square().mean(), wanted.mean(dim=0).square().mean()
-    # The floor is for a lone token, or tokens that are all alike.
-    variance = torch.maximum(square - mean_square, 0.02 * square) + 1e-20
-    return nn.functional.mse_loss(y.float(), wanted) / variance
 
 
 @contextlib.contextmanager

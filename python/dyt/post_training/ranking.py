@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dyt.analysis.batches import Batch, Call, looking, run_watched, watching
 from dyt.analysis.norms import Norm
 from dyt.analysis.padding import Padding
-from dyt.post_training.fitting import Fit, follow, substituting
-from dyt.post_training.quality import Embed, closeness, distance, output_of
+from dyt.post_training.fitting import Fit, follow
+from dyt.post_training.select_best import substituted
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.quality import Quality, Reference
+from dyt.tasks.task import Task
 
 
 def each_alone(
-    model: nn.Module,
-    norms: Sequence[Norm],
-    fitted: Sequence[Batch],
-    scored: Sequence[Batch],
-    embed: Embed | None = None,
-) -> Iterator[tuple[str, str, float]]:
-    """Each norm's name, the measure of closeness, and its mean if only that norm is replaced."""
+    task: Task, norms: Sequence[Norm], fitted: Sequence[Batch], scored: Sequence[Batch]
+) -> Iterator[tuple[str, Quality]]:
+    """Each norm's name, and the model's quality if only that norm is replaced."""
+    model = task.model
     by_module = {norm.module: norm for norm in norms}
     fits, padding = {norm.module: Fit(norm, "tanh") for norm in norms}, Padding(model, by_module)
     for batch in fitted:
@@ -34,29 +33,20 @@ def each_alone(
         with looking(model), watching(fits, see):
             run_watched(model, batch)
 
-    with looking(model):
-        originals = [output_of(model, batch, embed) for batch in scored]
+    reference = Reference(task, map(Encoded, scored), writes=False, remembers_all=True)
     for module, fit in fits.items():
         if fit.tokens > 1:
-            layer, values = {module: fit.layer()}, []
-            for batch, theirs in zip(scored, originals, strict=True):
-                with looking(model), watching(layer, replace=substituting(layer)):
-                    ours = output_of(model, batch, embed)
-                measure, each = next(iter(closeness(ours, theirs).items()))
-                values += each.tolist()
-            yield by_module[module].name, measure, sum(values) / len(values)
+            context = substituted({module: fit.layer()})
+            yield by_module[module].name, reference.compare(model, context=context)
 
 
 def fewest_to_keep(
-    costliest_first: list[str], measure: str, wanted: float, mean_with: Callable[[list[str]], Any]
+    costliest_first: list[str], is_enough: Callable[[list[str]], bool]
 ) -> list[str] | None:
-    """The shortest start of the list that was seen to reach `wanted`. One norm at least must go.
+    """The shortest start of the list that was seen to be enough. One norm at least must go.
 
     Each try is a whole calibration, so this bisects, on the view that keeping more does no harm.
     """
-
-    def is_enough(count: int) -> bool:
-        return distance(measure, mean_with(costliest_first[:count])) <= distance(measure, wanted)
-
-    count = bisect.bisect_left(range(len(costliest_first)), True, key=is_enough)
+    counts = range(len(costliest_first))
+    count = bisect.bisect_left(counts, True, key=lambda count: is_enough(costliest_first[:count]))
     return costliest_first[:count] if count < len(costliest_first) else None

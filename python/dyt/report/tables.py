@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from dyt._core.measures import TITLES
 from dyt.common.tables import Table
 
 STAGES = {
@@ -13,20 +14,12 @@ STAGES = {
     "distilled": "distilled",
     "int8": "int8",
 }
-MEASURES = {
-    "cosine": "cosine to the original",
-    "divergence": "divergence, nats",
-    "agreement": "same top choice",
-    "loss": "loss, nats",
-    "loss_gap": "loss above the original's",
-    "relative_error": "relative error",
-}
 
 
 def number(value: float | None) -> str:
     """A figure that was not finite is stored as None."""
     if value is None:
-        return "overflow"
+        return "undefined"
     return f"{value:.3f}" if abs(value) < 1000 else f"{value:.1e}"
 
 
@@ -36,19 +29,17 @@ def interval(ends: list[float] | None) -> str:
 
 def quality_table(stages: dict[str, Any]) -> Table:
     last = list(stages.values())[-1]
-    rows = [
-        [f"{title}, {figure}", *(number(q["measures"][name][figure]) for q in stages.values())]
-        for name, title in MEASURES.items()
-        if name in last["measures"]
-        for figure in ("mean", "worst")
-    ]
-    ends = (interval(q["measures"][last["measure"]]["interval"]) for q in stages.values())
-    rows.insert(1, ["  its 95% interval", *ends])
-    if last["kappa"] is not None:
-        rows.append(["same top choice, kappa", *(number(q["kappa"]) for q in stages.values())])
-    notes = []
-    if "original_loss" in last["measures"]:
-        notes.append(f"The original's loss is {number(last['measures']['original_loss']['mean'])}.")
+    rows, notes = [], []
+    for name, figures in last["measures"].items():
+        if name == "original_loss":
+            notes.append(f"The original's loss is {number(figures['mean'])}.")
+            continue
+        each = [quality["measures"][name] for quality in stages.values()]
+        rows.append([f"{TITLES[name]}, mean", *(number(x["mean"]) for x in each)])
+        if name == last["measure"]:
+            rows.append(["  its 95% interval", *(interval(x["interval"]) for x in each)])
+            if any(x["worst"] is not None for x in each):
+                rows.append(["  the worst example", *(number(x["worst"]) for x in each)])
     return Table(
         [f"{last['examples']} held-out examples", *map(STAGES.__getitem__, stages)], rows, notes
     )

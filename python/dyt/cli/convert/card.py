@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from huggingface_hub import ModelCardData
@@ -28,7 +29,7 @@ Auto classes, `pipeline` and `SentenceTransformer` load it with `trust_remote_co
 ## Quality
 
 It does not compute quite what the original does. Measured in {dtype} against the original, on
-examples that it was not fitted on, the verdict is **{verdict}**.
+examples that it was not fitted on, the verdict is **{verdict}**: {reason}.
 The column "{saved}" is this model.
 
 {table}
@@ -63,6 +64,7 @@ def model_card(record: dict[str, Any], title: str, *, is_embedder: bool, has_pic
         else _INT8 * record["int8"],
         saved=STAGES[record["saved"]],
         table=quality_table(record["quality"]).markdown(),
+        reason=re.sub(r"[^\w\s.,:;%'\"-]", r"\\\g<0>", record["reason"]),  # It may quote a prompt.
         picture=_PICTURE if has_picture else "",
         **{key: record[key] for key in ("method", "data", "dtype", "verdict")},
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -13,12 +12,11 @@ from torch import nn
 import dyt
 from dyt.analysis.batches import Batch
 from dyt.cli.convert.own_text import OwnText
-from dyt.cli.models import Subject
 from dyt.cli.progress import say
 from dyt.cli.workspace import FITTED, Workspace
 from dyt.common.files import flush
-from dyt.data.sampling import LENGTH
 from dyt.post_training.carrier.data import MAX_BATCHES
+from dyt.tasks.dataset import Dataset
 
 # The fit has about four unknowns for each channel of the stream, at each layer.
 _TOKENS_A_CHANNEL, _MAX_TOKENS = 24, 65_536
@@ -26,17 +24,16 @@ _FEWEST_BATCHES = 3
 _BATCH = 4  # rows of the model's own text
 
 
-def carrier_batches(
-    subject: Subject, stream: Iterator[Batch], own_text: OwnText | None
-) -> list[Batch]:
-    if subject.modality != "text":
-        return list(itertools.islice(stream, MAX_BATCHES))
-    width = subject.model.get_input_embeddings().embedding_dim
+def carrier_batches(dataset: Dataset, seed: int, own_text: OwnText | None) -> list[Batch]:
+    if dataset.task.processing.modality != "text":
+        return list(itertools.islice(dataset.epoch(seed), MAX_BATCHES))
+    width = dataset.task.model.get_input_embeddings().embedding_dim
     tokens = min(_TOKENS_A_CHANNEL * width, _MAX_TOKENS)
     if own_text:
-        rows = own_text.by_count("fit", math.ceil(tokens / min(LENGTH, subject.token_limit)))
+        rows = own_text.by_count("fit", math.ceil(tokens / own_text.length))
         return [{"input_ids": ids} for ids in rows.split(_BATCH)]
     batches: list[Batch] = []
+    stream = dataset.stream(seed)
     while tokens > 0 or len(batches) < _FEWEST_BATCHES:
         batches.append(next(stream))
         tokens -= batches[-1]["input_ids"].numel()

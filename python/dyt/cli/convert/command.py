@@ -1,7 +1,6 @@
 """dyt convert"""
 
 import json
-import math
 import shlex
 import sys
 from pathlib import Path
@@ -12,18 +11,11 @@ import typer
 from dyt.cli import options
 from dyt.cli.convert.request import Request
 from dyt.cli.errors import one_line_errors
-from dyt.common.tables import Table, printable
-from dyt.report.tables import STAGES, number, quality_table, timing_table
+from dyt.cli.verdicts import exit_if_poor, sample_lines, stress_table, verdict_lines
+from dyt.common.tables import printable
+from dyt.report.tables import STAGES, quality_table, timing_table
 
-_VERDICTS = {
-    "close": "The converted model is close to the original on this data.",
-    "fair": "The converted model is near the original, but not equal to it. Test it on your own "
-    "task with dyt eval; to bring it closer, pass its folder to dyt convert.",
-    "poor": "The result is POOR: the converted model is not a substitute for the original. Give it "
-    "more --minutes or more --data, or --keep the norms that dyt rank names.",
-    "undecided": "There is no verdict, as the held-out examples are too few to bear one. Pass more "
-    "--data, or run dyt eval on other data.",
-}
+_FOR_INT8 = "Saved the model that was prepared for int8. The verdict is on its simulated rounding."
 _CARRIED = (
     "It is for inference in {}, and its file is {:,.0f} MB larger than the original's in float32. "
     "To train or edit it, call dyt.restore_norms."
@@ -87,6 +79,7 @@ def convert(
     original: options.Original = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    prompt: options.Prompt = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
@@ -106,6 +99,7 @@ def convert(
             data=data,
             column=column,
             encoding=encoding,
+            prompt=prompt,
             device=device,
             keep=keep or [],
             method=method,
@@ -123,44 +117,37 @@ def convert(
 
             conversion = Conversion(work, request)
             record = conversion.run()
-        worst = _worst_examples(conversion.worst_examples)
-        worst = "\n\n".join([worst, *map(str, conversion.continuations)])
+        verdict = conversion.verdict
+        samples = [sample_lines("The worst held-out examples:", verdict.samples)]
+        if conversion.samples:
+            samples.append(sample_lines("What the two models write:", conversion.samples))
         if as_json:
-            print(worst, file=sys.stderr)
+            print(*samples, *map(printable, verdict_lines(verdict)), sep="\n", file=sys.stderr)
             print(json.dumps(record, indent=1))
         else:
-            print(_summary(record | {"timing": conversion.timing}, worst, output))
-    if record["verdict"] == "poor":
-        raise typer.Exit(options.POOR_STATUS)
+            quality, timing = quality_table(record["quality"]), timing_table(conversion.timing)
+            lines = [*_what_was_made(record), *verdict_lines(verdict), *_what_next(record, output)]
+            parts = [quality, *stress_table(verdict), *samples, timing]
+            print(*parts, "\n".join(map(printable, lines)), sep="\n\n")
+    exit_if_poor(record["verdict"])
 
 
-def _worst_examples(examples: list[tuple[float | None, str]]) -> str:
-    lines = (f"  {number(score)}  {printable(text)}" for score, text in examples)
-    return "\n".join(["The worst examples of the saved model:", *lines])
-
-
-def _stress_table(stress: dict[str, float | None]) -> Table:
-    worst = max(stress, key=lambda name: math.inf if (x := stress[name]) is None else x)
-    rows = [[name, number(value)] for name, value in stress.items()]
-    return Table(["unusual inputs", "divergence, nats"], rows, [f"The worst case is: {worst}."])
-
-
-def _summary(record: dict[str, Any], worst: str, output: Path) -> str:
-    is_carried = record["method"] == "carrier"
+def _what_was_made(record: dict[str, Any]) -> list[str]:
+    saved = f"Saved the {STAGES[record['saved']]} model, the best of those measured."
     lines = [
         f"Replaced {len(record['replaced'])} norms with DyT, by the method {record['method']}.",
         *(f"Left {name}: {reason}." for name, reason in record["kept"].items()),
-        f"Saved the {STAGES[record['saved']]} model, the best of those measured.",
-        *([_CARRIED.format(record["dtype"], record["added_bytes"] / 1e6)] if is_carried else []),
-        _VERDICTS[record["verdict"]],
-        *(
-            [f"To export it: dyt export {shlex.quote(str(output))} --int8 -o model.onnx"]
-            if record["int8"]
-            else []
-        ),
+        _FOR_INT8 if record["int8"] else saved,
+    ]
+    if record["method"] == "carrier":
+        lines.append(_CARRIED.format(record["dtype"], record["added_bytes"] / 1e6))
+    return lines
+
+
+def _what_next(record: dict[str, Any], output: Path) -> list[str]:
+    export = f"To export it: dyt export {shlex.quote(str(output))} --int8 -o model.onnx"
+    return [
+        *([export] if record["int8"] else []),
         f"The report: {output / 'README.md'}",
         f"The model:  dyt.from_pretrained({str(output)!r})",
     ]
-    stress = [_stress_table(record["stress"])] if record["stress"] else []
-    parts = (quality_table(record["quality"]), *stress, worst, timing_table(record["timing"]))
-    return "\n\n".join([*map(str, parts), "\n".join(map(printable, lines))])

@@ -12,7 +12,7 @@ from dyt.cli.source import Source, fingerprint
 from dyt.integer.scales import Scales
 
 # What a record keeps of each run before its own.
-_OF_A_RUN = ("data", "data_fingerprint", "minutes", "steps", "seed", "versions", "history")
+_OF_A_RUN = ("task", "data", "data_fingerprint", "minutes", "steps", "seed", "versions", "history")
 
 
 class Earlier:

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from dyt.analysis.batches import Batch
 from dyt.cli.convert.checkpoints import load_tensors, save_tensors
-from dyt.cli.models import Subject
 from dyt.cli.progress import stage
 from dyt.cli.workspace import SAMPLES, Workspace
-from dyt.data.sampling import Writer, sample_text
+from dyt.tasks.dataset import epochs
+from dyt.tasks.language import LanguageModelling
+from dyt.tasks.running_text import WINDOWS
+from dyt.tasks.sampling import LENGTH, Writer, sample_text
 
 _ROUND, _FEWEST_ROWS = 48, 8  # rows that are written at once
 
 
 class OwnText:
-    def __init__(self, workspace: Workspace, subject: Subject, length: int, seed: int) -> None:
-        self._workspace, self._subject, self._length, self._seed = workspace, subject, length, seed
+    def __init__(self, workspace: Workspace, task: LanguageModelling, seed: int) -> None:
+        self._workspace, self._model, self._encoder = workspace, task.model, task.encoder
+        self.length, self._seed = min(LENGTH, task.processing.token_limit), seed
         self._saved, _ = load_tensors(workspace, SAMPLES)
 
-    def everything(self) -> Tensor:
-        return torch.cat([rows for _, rows in sorted(self._saved.items())])
+    def stream(self, seed: int) -> Iterator[Batch]:
+        """Batches of all that was written, without end."""
+        rows = torch.cat([rows for _, rows in sorted(self._saved.items())])
+        pieces = epochs(rows[:, len(self._encoder.opening) :].tolist(), seed)
+        return (batch.inputs for batch in self._encoder.windows(pieces, WINDOWS))
 
     def by_count(self, purpose: str, rows: int) -> Tensor:
-        writer = Writer(self._subject.model, self._subject.preprocessor)
+        writer = Writer(self._model, self._encoder.tokenizer)
         names = [f"{purpose} {number}" for number in range(math.ceil(rows / _ROUND))]
         size = max(math.ceil(rows / len(names)), _FEWEST_ROWS)
         done_before = len(self._saved.keys() & set(names)) / len(names)
@@ -36,7 +44,7 @@ class OwnText:
                     update((done + share) / len(names))
 
                 if name not in self._saved:
-                    self._keep(name, writer.write(size, self._length, (self._seed, name), progress))
+                    self._keep(name, writer.write(size, self.length, (self._seed, name), progress))
         return torch.cat([self._saved[name] for name in names])
 
     def by_time(self, purpose: str, seconds: float) -> None:
@@ -44,10 +52,10 @@ class OwnText:
             return
         with stage(f"Writing text to {purpose} on") as update:
             rows = sample_text(
-                self._subject.model,
-                self._subject.preprocessor,
+                self._model,
+                self._encoder.tokenizer,
                 seconds=seconds,
-                length=self._length,
+                length=self.length,
                 seed=self._seed,
                 progress=lambda elapsed: update(elapsed / seconds),
             )

@@ -24,6 +24,7 @@ class Request:
     data: Path | None = None
     column: str | None = None
     encoding: str | None = None
+    prompt: str | None = None
     device: str | None = None
     keep: Sequence[str] = ()
     method: Literal["auto", "carrier", "curve"] = "auto"

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import dyt
+from dyt._core.measures import TITLES
 from dyt.analysis.batches import Batch, run
 from dyt.analysis.outputs import read_output
 from dyt.cli.convert.card import model_card
@@ -19,7 +20,6 @@ from dyt.cli.models import Subject
 from dyt.cli.origin import RECORD
 from dyt.common.files import write_json
 from dyt.report import figures
-from dyt.report.tables import MEASURES
 
 _PICTURE_BATCHES = 4
 
@@ -30,9 +30,11 @@ def save(
     curves = dyt.probe(original.model, batches[:_PICTURE_BATCHES])
     figure = figures.overview_figure(curves, original.title)
     (folder / "s-curves.png").write_bytes(figures.png(figure))
-    histories = [run["history"] for run in (*record["earlier"], record) if run["history"]]
+    # A run that names no task is of a release that had other measures.
+    runs = (run for run in (*record["earlier"], record) if run.get("task"))
+    histories = [run["history"] for run in runs if run["history"]]
     if histories:
-        measure = MEASURES[record["quality"][record["saved"]]["measure"]]
+        measure = TITLES[record["quality"][record["saved"]]["measure"]]
         figure = figures.history_figure(histories, measure, original.title)
         (folder / "quality.png").write_bytes(figures.png(figure))
     write_json(folder / RECORD, record)

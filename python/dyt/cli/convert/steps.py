@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,38 +13,38 @@ import transformers
 from torch import nn
 
 import dyt
-from dyt.analysis.batches import sent_to
+from dyt.analysis.batches import Batch, sent_to
 from dyt.analysis.norms import find_norms
 from dyt.analysis.selection import select
 from dyt.cli import int8_scales, origin
-from dyt.cli.convert import carrying, language, saving
+from dyt.cli.convert import carrying, saving
 from dyt.cli.convert.checkpoints import Checkpoints, polite_stop
 from dyt.cli.convert.earlier import find_start
 from dyt.cli.convert.own_text import OwnText
 from dyt.cli.convert.request import Request
 from dyt.cli.errors import CommandError
-from dyt.cli.inputs import calibration_batches, describe_data, open_inputs, require_data
+from dyt.cli.inputs import DataOptions, calibration_batches, open_inputs, require_data
 from dyt.cli.progress import say, stage
 from dyt.cli.quiet import quiet_exporter
 from dyt.cli.reading import fingerprint
 from dyt.cli.workspace import DISTILLATION, INT8_DISTILLATION, Workspace
-from dyt.data.datasets import Labelled, RunningText
 from dyt.hub.record import replace_norms
-from dyt.integer.scales import Scales
 from dyt.integer.simulation import Simulation
-from dyt.post_training.calibration import carrier_obstacle, norms_to_replace
+from dyt.post_training.calibration import Batches, Calibration, carrier_obstacle, norms_to_replace
 from dyt.post_training.distillation import Distiller, Step
 from dyt.post_training.optimizer import lookup_tables
 from dyt.post_training.precision import running_in
-from dyt.post_training.quality import best, compare, verdict
 from dyt.post_training.timing import time_both
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.replacement import make_dyt
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.language import LanguageModelling
+from dyt.tasks.quality import Quality, Reference
+from dyt.tasks.task import Sample
+from dyt.tasks.verdict import judge
 
 # A stream of batches is seeded by --seed times this, plus the steps made so far.
 _SEED_STRIDE = 2**33
-# Distillation picks its best step on these, so that the held-out examples stay unseen by it.
-_VALIDATION_BATCHES, _VALIDATION_SEED = 4, 2**32
 # A language model writes its own text in this share of --minutes, or this much for each of --steps.
 _WRITING_SHARE, _ROWS_A_STEP, _MAX_ROWS = 0.15, 1.5, 16_384
 # The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
@@ -66,17 +67,18 @@ class Conversion:
         self._workspace, self._request = workspace, request
         require_data(request.data)
         source, self._earlier = find_start(request)
+        self._data = DataOptions(request.data, request.column, request.encoding, request.prompt)
         self.subject, self.dataset, digests = open_inputs(
             source.name,
-            request.data,
-            request.column,
+            self._data,
             request.device,
             copies=_COPIES_TO_DISTIL if request.distils else _COPIES_TO_FIT,
-            encoding=request.encoding,
             revision=source.revision,
         )
-        self.original, self._data_fingerprint = self.subject.model, fingerprint(digests)
+        self.task, self.original = self.subject.task, self.subject.model
+        self._data_fingerprint = fingerprint(digests)
         before = self._earlier.record if self._earlier else {}
+        self._doubt = origin.doubt_about(before, self._data_fingerprint)
         self._dtype = request.dtype or before.get("dtype", "float32")
         self.dtype: torch.dtype = getattr(torch, self._dtype)
         self._is_int8 = request.int8 or before.get("int8", False)
@@ -84,15 +86,14 @@ class Conversion:
             _check_int8(before.get("method", request.method), self._dtype)
         self._steps_before = self._earlier.steps if self._earlier else 0
         self._seed = request.seed * _SEED_STRIDE + self._steps_before
-        self.held_out = self.dataset.held_out()
-        self._batches = calibration_batches(self.subject, self.dataset, self._seed)
+        self._held_out = Reference(self.task, self.dataset.held_out)
+        self._batches = calibration_batches(self.dataset, self._seed)
         self._norms = norms_to_replace(self.original, self._batches[0], request.keep)
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         self._may_carry = not wants_curves and self._can_carry()
-        self.quality: dict[str, Any] = {}
+        self.quality: dict[str, Quality] = {}
         self.history: list[dict[str, Any]] = []
-        self.worst_examples: list[tuple[float | None, str]] = []  # The user's: never saved.
-        self.continuations: list[language.Continuation] = []
+        self.samples: list[Sample] = []
         self.timing: dict[str, Any] = {}
         self._claim(digests)
 
@@ -114,6 +115,7 @@ class Conversion:
                 "weights": self.subject.fingerprint,
                 "start": self._earlier and self._earlier.fingerprint(self.subject),
                 "data": digests,
+                "prompts": list(self.task.processing.prompts),
                 "dtype": self._dtype,
                 "int8": self._is_int8,
                 "keep": list(request.keep),
@@ -133,61 +135,56 @@ class Conversion:
         for name, make in makers.items():
             student = make()
             self._measure(name, student)
-        steps, scales = 0, None
+        steps, simulation = 0, None
         if self._request.distils:
             self._note(0, self.quality[name])
             carrying.with_own_weights(student)
         if self._is_int8:
-            steps, scales = self._distil_for_int8(student)
+            steps, simulation = self._distil_for_int8(student)
         elif self._request.distils:
             steps = self._distil(student)
             self._note(steps, self._measure("distilled", student))
 
-        worst = {name: quality.pop("worst_examples") for name, quality in self.quality.items()}
-        saved = "int8" if self._is_int8 else best(self.quality)
-        self.worst_examples = worst[saved]
-        if self.quality[saved] != list(self.quality.values())[-1]:
+        saved = "int8" if simulation else min(self.quality, key=lambda x: self.quality[x].distance)
+        if saved != list(self.quality)[-1]:
             del student  # Making the better one again takes less memory than keeping it.
             student = makers[saved]()
-
-        stress = None
-        if self.subject.predicts_next_token:
-            with running_in(student, self.dtype):
-                stress = language.look_for_runaways(student, self.subject)
-                self.continuations = language.continuations(student, self.subject)
+        self._judge(student, simulation, self.quality[saved])
 
         with stage("Timing, drawing and saving"):
             self.timing = time_both(self.original, student, self._batches[0])
-            record = self._record(student, saved, steps, stress)
+            record = self._record(student, saved, steps)
             saving.save(self._workspace.result, student, self.subject, record, self._batches)
-            if scales:
-                int8_scales.save(self._workspace.result, student, scales)
+            if simulation:
+                int8_scales.save(self._workspace.result, student, simulation.scales)
         self._workspace.publish()
         return record
 
-    def compare(self, model: nn.Module, batches: Iterable[Labelled]) -> dict[str, Any]:
-        with running_in(model, self.dtype):
-            return compare(
-                model,
-                self.original,
-                ((batch.inputs, batch.labels) for batch in batches),
-                embed=self.subject.embed,
-                next_token=self.subject.predicts_next_token,
+    def _measure(self, name: str, model: nn.Module) -> Quality:
+        with (
+            stage(f"Measuring ({name.replace('_', ' ')})") as update,
+            running_in(model, self.dtype),
+        ):
+            self.quality[name] = self._held_out.compare(model, progress=update)
+        return self.quality[name]
+
+    def _judge(self, student: nn.Module, simulation: Simulation | None, quality: Quality) -> None:
+        def as_traced(batch: Encoded) -> Encoded:
+            names = simulation.trace.inputs if simulation else batch.inputs
+            return dataclasses.replace(batch, inputs={name: batch.inputs[name] for name in names})
+
+        with stage("Looking for runaways"), running_in(student, self.dtype):
+            self.verdict = judge(
+                simulation or student,
+                quality,
+                is_builtin=self.dataset.is_builtin,
+                doubt=self._doubt,
+                fit_batch=as_traced,
             )
+            self.samples = self.task.samples(student)
 
-    def _measure(self, name: str, model: nn.Module) -> dict[str, Any]:
-        with stage(f"Measuring ({name.replace('_', ' ')})") as update:
-
-            def batches() -> Iterator[Labelled]:
-                for count, batch in enumerate(self.held_out, 1):
-                    yield batch
-                    update(count / len(self.held_out))
-
-            self.quality[name] = quality = self.compare(model, batches())
-        return quality
-
-    def _note(self, steps: int, quality: dict[str, Any]) -> None:
-        figures = quality["measures"][quality["measure"]]
+    def _note(self, steps: int, quality: Quality) -> None:
+        figures = quality.comparison.summary(quality.measure)
         point = {name: figures[name] for name in ("mean", "interval")}
         self.history.append({"steps": self._steps_before + steps, **point})
 
@@ -197,34 +194,36 @@ class Conversion:
         replace_norms(model, {norm.name: make_dyt(norm, alpha=0.5) for norm in self._norms})
         return model
 
+    @functools.cached_property
     def _own_text(self) -> OwnText | None:
-        if isinstance(self.dataset, RunningText) and self.dataset.wants_samples:
-            return OwnText(self._workspace, self.subject, self.dataset.length, self._seed)
+        if isinstance(self.task, LanguageModelling) and self.dataset.is_builtin:
+            return OwnText(self._workspace, self.task, self._seed)
         return None
 
     def _calibrated(self) -> nn.Module:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
-        batches: Sequence[Mapping[str, Any]] = self._batches
+        batches, request = self._batches, self._request
         if self._may_carry:
-            batches = carrying.carrier_batches(
-                self.subject, self.dataset.epoch(self._seed), self._own_text()
-            )
+            batches = carrying.carrier_batches(self.dataset, self._seed, self._own_text)
+        model = carrying.sharing_weights(self.original)
         with stage("Fitting each DyT") as update:
-            model = dyt.calibrate(
-                carrying.sharing_weights(self.original),
-                batches,
-                method=self._request.method if self._may_carry else "curve",
-                dtype=self.dtype,
-                keep=self._request.keep,
+            calibration = Calibration(
+                self.task,
+                model,
+                Batches(batches[0], batches, self.dataset.validation),
+                self.dtype,
+                request.keep,
                 progress=lambda n, of: update(n / of),
             )
+            # The plain swap is measured, and saved if it is the best, under its own name.
+            calibration.run(request.method if self._may_carry else "curve", may_swap=False)
         if layouts_in(model) or self._request.distils:
             carrying.save_fitted(self._workspace, model)
         return model
 
-    def _distil_for_int8(self, student: nn.Module) -> tuple[int, Scales]:
-        """Returns the number of steps, and the scales that the student has learnt to live with."""
+    def _distil_for_int8(self, student: nn.Module) -> tuple[int, Simulation]:
+        """Returns the number of steps, and the rounding that the student was trained with."""
         if layouts_in(student):
             raise CommandError(int8_scales.NOT_CARRIED)
         with quiet_exporter():  # First, since some models cannot be traced.
@@ -244,7 +243,7 @@ class Conversion:
         quality = self._measure("int8", simulation)
         if self._request.distils:
             self._note(steps, quality)
-        return steps, simulation.scales
+        return steps, simulation
 
     def _distil(
         self,
@@ -256,26 +255,26 @@ class Conversion:
     ) -> int:
         """Makes the part of the run from `begin` to `end`, and returns its number of steps."""
         minutes, steps = self._request.minutes, self._request.steps
-        if isinstance(self.dataset, RunningText) and (text := self._own_text()):
+        stream: Callable[[int], Iterator[Batch]] = self.dataset.stream
+        if text := self._own_text:
             if minutes:
                 text.by_time("distil", 60 * minutes * _WRITING_SHARE)
                 minutes *= 1 - _WRITING_SHARE
             elif steps:
                 text.by_count("distil", min(math.ceil(_ROWS_A_STEP * steps), _MAX_ROWS))
-            self.dataset.samples = text.everything()
+            stream = text.stream
 
-        modules, checks = self.subject.sentence_modules, self.dataset.stream(_VALIDATION_SEED)
         with Distiller(
             student,
             self.original,
             self._batches[0],
-            validation=list(itertools.islice(checks, _VALIDATION_BATCHES)),
+            validation=self.dataset.validation,
             minutes=minutes and minutes * (end - begin),
             steps=steps and int(steps * end) - int(steps * begin),
             earlier_steps=self._steps_before + before,
             holds_down_outliers=self._is_int8,
             simulation=simulation,
-            pooling=modules.pooling if modules else "mean",
+            task=self.task,
         ) as work:
             file, title = DISTILLATION, "Distilling"
             if simulation:
@@ -285,9 +284,10 @@ class Conversion:
             if start.steps:
                 say(f"Resuming after {start.steps} steps, {start.seconds:.0f} seconds into the run")
             with polite_stop() as stop, stage(title, start.done) as update:
-                for step in work.run(self.dataset.stream(self._seed + before + start.steps + 1)):
+                for step in work.run(stream(self._seed + before + start.steps + 1)):
                     if work.was_validated:
-                        quality = self.compare(simulation or student, self.held_out)
+                        with running_in(student, self.dtype):
+                            quality = self._held_out.compare(simulation or student)
                         self._note(before + step.steps, quality)
                     if stop.is_set():
                         checkpoints.save()
@@ -301,9 +301,7 @@ class Conversion:
     def after_step(self, student: nn.Module, step: Step) -> None:
         """For code that follows a run. The time that it takes is not counted."""
 
-    def _record(
-        self, student: nn.Module, saved: str, steps: int, stress: language.Stress | None
-    ) -> dict[str, Any]:
+    def _record(self, student: nn.Module, saved: str, steps: int) -> dict[str, Any]:
         request = self._request
         ours, theirs = map(saving.checkpoint_bytes, (student, self.original))
         layers = {n: m for n, m in student.named_modules() if isinstance(m, dyt.DyT)}
@@ -315,7 +313,8 @@ class Conversion:
             "version": origin.VERSION,
             **self.subject.origin,
             "weights": self.subject.fingerprint,
-            "data": describe_data(request.data),
+            "task": self.task.name,
+            "data": self._data.description,
             "data_fingerprint": self._data_fingerprint,
             "versions": {m.__name__: str(m.__version__) for m in (dyt, torch, transformers)},
             "device": str(self.original.device),
@@ -332,12 +331,11 @@ class Conversion:
                 for norm in norms
                 if layers.keys().isdisjoint(norm.names)
             },
-            "quality": self.quality,
+            "quality": {name: quality.as_json() for name, quality in self.quality.items()},
             "history": self.history,
             "earlier": self._earlier.runs if self._earlier else [],
             "saved": saved,
-            "stress": stress,
-            "verdict": language.with_stress(verdict(self.quality[saved]), stress),
+            **self.verdict.as_json(),
             # No two runs take the same time, and --steps promises the same bytes.
             "timing": self.timing if request.steps is None else None,
         }

@@ -6,14 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-import dyt
 from dyt.cli import options
 from dyt.cli.errors import one_line_errors
-from dyt.cli.progress import say
-from dyt.common.tables import Table
+from dyt.cli.verdicts import exit_if_poor, sample_lines, stress_table, verdict_lines
+from dyt.common.tables import Table, printable
 
 VERSION = 1  # of what --json prints
-_COPIES_IN_MEMORY = 2.4
 _CHARACTERS_SHOWN = 100
 
 
@@ -36,6 +34,7 @@ def evaluate(
     ] = 2000,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    prompt: options.Prompt = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -43,51 +42,39 @@ def evaluate(
 
     With --label: a classifier's accuracy, Spearman's correlation for scored pairs of texts, a
     speech model's word error rate, or an encoder-decoder's perplexity. A language model's
-    perplexity needs no label. Closeness to the original is always given. Of a folder with splits,
-    the test and validation files are read.
+    perplexity needs no label. Closeness to the original is always given, with its verdict; exit
+    status 3 means that it is poor. The model runs in the dtype that it was converted for. Of a
+    folder with splits, the test and validation files are read. Of the data that the model was
+    fitted on, only the held-out examples are scored.
 
     For each measure the JSON has original, converted and difference, each with its 95% interval.
     The worst examples then go to stderr.
     """
     with one_line_errors():
-        from dyt.cli import inputs, models, origin, reading
-        from dyt.cli.evaluate.examples import Examples
+        from dyt.cli.evaluate.scoring import score_folder
+        from dyt.cli.inputs import DataOptions
 
-        record = origin.read_record(folder)
-        source = origin.find_original(folder, record, original)
-        subject = inputs.open_model(
-            source.name, data, device, copies=_COPIES_IN_MEMORY, revision=source.revision
-        )
-        origin.check_original(folder, record, subject)
-        found = inputs.read_for(
-            subject, data, "test", column=column, encoding=encoding, label=label
-        )
-        if found and reading.fingerprint(found.digests()) in _fitted_on(record):
-            say("The model was fitted on this data, so it will do worse on any other.")
-        chosen = Examples(subject, found, label, examples)
-        result = dyt.evaluate(
-            models.load_converted(folder, subject.model.device),
-            subject.model,
-            chosen.batches(),
-            chosen.labels,
-            embed=subject.embed,
-            processor=chosen.processor,
-        )
-        worst = _worst_table(result, chosen.names)
+        wanted = DataOptions(data, column, encoding, prompt)
+        found = score_folder(folder, original, wanted, label, examples, device)
+        result, verdict = found.evaluation, found.verdict
+        if found.labelled:
+            worst: object = _worst_table(result.worst, found.labelled)
+        else:
+            worst = sample_lines("The worst examples:", verdict.samples)
+        lines = "\n".join(map(printable, [f"Measured in {found.dtype}.", *verdict_lines(verdict)]))
         if as_json:
-            print(worst, file=sys.stderr)
-        summary = {"version": VERSION, "examples": result.examples, **result}
-        print(json.dumps(summary, indent=1) if as_json else f"{result}\n\n{worst}")
+            print(worst, lines, sep="\n", file=sys.stderr)
+            facts = {"version": VERSION, "examples": result.examples, "dtype": found.dtype}
+            print(json.dumps({**facts, **result, **verdict.as_json()}, indent=1))
+        else:
+            print(result, *stress_table(verdict), worst, lines, sep="\n\n")
+    exit_if_poor(verdict.name)
 
 
-def _fitted_on(record: dict[str, Any]) -> list[str | None]:
-    return [run.get("data_fingerprint") for run in (*record.get("earlier", []), record)]
-
-
-def _worst_table(result: Any, names: list[str]) -> Table:
+def _worst_table(worst: list[dict[str, Any]], names: list[str]) -> Table:
     def cell(value: Any) -> str:
         return f"{value:.3f}" if isinstance(value, float) else str(value)[:_CHARACTERS_SHOWN]
 
-    keys = [key for key in ("label", "original", "converted") if result.worst[0][key] is not None]
-    rows = [[*(cell(row[key]) for key in keys), cell(names[row["index"]])] for row in result.worst]
+    keys = [key for key in ("label", "original", "converted") if worst[0][key] is not None]
+    rows = [[*(cell(row[key]) for key in keys), cell(names[row["index"]])] for row in worst]
     return Table([*keys, "the worst examples"], rows, numeric=False)

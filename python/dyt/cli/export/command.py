@@ -9,10 +9,12 @@ import typer
 
 from dyt.cli import options
 from dyt.cli.errors import CommandError, one_line_errors
+from dyt.cli.verdicts import exit_if_poor, sample_lines, stress_table, verdict_lines
 from dyt.common.tables import Table, printable
 from dyt.onnx import library_path
 from dyt.onnx.files import is_ours, staged, weights_of
 from dyt.report.tables import quality_table
+from dyt.tasks.verdict import Verdict
 
 VERSION = 1  # of what --json prints
 _LARGEST_SIZE = 1_000_000
@@ -40,19 +42,21 @@ def export(
     original: options.Original = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    prompt: options.Prompt = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a converted model as ONNX, and check it against PyTorch in ONNX Runtime.
 
-    It needs the extra onnx. DIR holds a converted transformers model of text, pictures or audio,
-    whose inputs are made up. The file takes pictures of the model's own size; for anything else,
-    call dyt.onnx.export. A sentence-transformers model also gives sentence_embedding. Memory must
-    hold three copies of the weights, or five for --int8. --overwrite never replaces a file that
-    this command did not write.
+    It needs the extra onnx. DIR holds a converted transformers or timm model of text, pictures or
+    audio, whose inputs are made up. The file takes pictures of the model's own size; for anything
+    else, call dyt.onnx.export. A sentence-transformers model also gives sentence_embedding, or a
+    cross-encoder's scores. Memory must hold three copies of the weights, or five for --int8.
+    --overwrite never replaces a file that this command did not write.
 
     --int8 takes the scales that dyt convert --int8 trained, or else calibrates on --data. It scores
-    the file on a held-out part of --data, against the original if that is known.
+    the file on a held-out part of --data, against the original if that is known. Any other file has
+    the verdict of its folder. Exit status 3 means that the file is written, and is poor.
     """
     with one_line_errors():
         for package in ("onnx", "onnxruntime", "onnxscript"):
@@ -69,18 +73,30 @@ def export(
         library = library_path() if fused else None
         output = output.expanduser()
         _check_output(output, overwrite)
-        from dyt.cli.export.int8 import Request
-        from dyt.cli.export.steps import export_and_check, load_converted, weight_bytes
+        from dyt.cli import origin
+        from dyt.cli.export import steps
+        from dyt.cli.export.int8 import Int8Export
+        from dyt.cli.export.pooling import pooling_in
+        from dyt.cli.inputs import DataOptions
 
-        weights = weight_bytes(folder)  # refuses a wrong folder before one is made for the output
+        weights = steps.weight_bytes(folder)  # refuses a wrong folder before the output's is made
+        verdict = origin.stored_verdict(origin.read_record(str(folder)))
         with staged(output) as draft:
-            model = load_converted(folder, weights, draft.parent)
-            request = Request(folder, data, column, encoding, original) if int8 else None
-            found = export_and_check(model, folder, draft, fused, sizes, request)
+            inputs = steps.inputs_of(steps.load_converted(folder, weights, draft.parent), sizes)
+            pooling, integers = pooling_in(folder, prompt), None
+            if int8:
+                prompt = pooling.prompt if pooling and pooling.prompt is not None else prompt
+                wanted = DataOptions(data, column, encoding, prompt)
+                integers = Int8Export(folder, inputs, wanted, original)
+            found = steps.export_and_check(inputs, pooling, draft, fused, integers)
             files = [output, weights_of(output)] if weights_of(draft).exists() else [output]
             _check_output(output, overwrite)  # Another run may have ended meanwhile.
+        if integers:
+            verdict = integers.verdict.after(None if integers.has_original else verdict)
         record = {"version": VERSION, "files": list(map(str, files)), "library": library, **found}
-        print(json.dumps(record, indent=1) if as_json else _summary(record))
+        record |= {"verdict": verdict and verdict.name, "reason": verdict and verdict.reason}
+        print(json.dumps(record, indent=1) if as_json else _summary(record, verdict))
+    exit_if_poor(record["verdict"])
 
 
 def _parse_size(text: str) -> tuple[str, int]:
@@ -104,16 +120,16 @@ def _check_output(output: Path, overwrite: bool) -> None:
             raise CommandError(f"{path} exists; pass --overwrite, or choose another name")
 
 
-def _summary(record: dict[str, Any]) -> str:
+def _summary(record: dict[str, Any], verdict: Verdict | None) -> str:
     rows = [
         [name, kind, port["dtype"], ", ".join(map(str, port["shape"]))]
         for kind in ("input", "output")
         for name, port in record[f"{kind}s"].items()
     ]
-    tables = [Table(["name", "", "dtype", "shape"], rows, [])]
+    parts: list[object] = [Table(["name", "", "dtype", "shape"], rows, [])]
     lines = [f"Wrote {' and '.join(record['files'])}."]
     if int8 := record["int8"]:
-        tables += [quality_table({"int8": int8["quality"]})] if int8["quality"] else []
+        parts += [quality_table({"int8": int8["quality"]})] if int8["quality"] else []
         lines += _int8_lines(int8)
     else:
         lines.append(
@@ -122,9 +138,17 @@ def _summary(record: dict[str, Any]) -> str:
         )
     if record["limits"]:
         lines.append(f"The file refuses to run unless {' and '.join(record['limits'])}.")
+    if record["prompt"] is not None:
+        lines.append(f"Each text must start with the prompt {record['prompt']!r}, and no other.")
     if record["library"]:
         lines.append(f"To run it, register the library {record['library']}")
-    return "\n\n".join([*map(str, tables), "\n".join(map(printable, lines))])
+    if verdict is None:
+        lines.append("The folder has no verdict of this release; dyt eval gives one.")
+    else:
+        parts += stress_table(verdict)
+        parts += [sample_lines("The worst examples:", verdict.samples)] if verdict.samples else []
+        lines += verdict_lines(verdict)
+    return "\n\n".join([*map(str, parts), "\n".join(map(printable, lines))])
 
 
 def _int8_lines(int8: dict[str, Any]) -> list[str]:
@@ -134,11 +158,11 @@ def _int8_lines(int8: dict[str, Any]) -> list[str]:
         lines.append(f"In {found['precision']}: {operators}; {found['reason']}.")
     lines = lines or ["Every operator runs in 8 bits."]
     if int8["quality"] is None:
-        return [*lines, "The file is NOT scored; pass --data for that."]
+        return lines
     lines.append(
         f"On {int8['data']}, against {_REFERENCES[int8['compared_with']]}, the file's verdict is: "
         f"{int8['verdict']}."
     )
     if int8["scales"] == "calibrated" and int8["verdict"] in ("fair", "poor"):
-        lines.append("To bring it closer, pass the folder to dyt convert --int8.")
+        lines.append("The scales were not trained; pass the folder to dyt convert --int8 for that.")
     return lines

@@ -50,7 +50,11 @@ class RandomInputs:
         return replace(self, fixed={})
 
     def fitted(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Real data with these inputs, cut or padded to each fixed size but the batch's."""
+        """Real data with these inputs, cut or padded to each fixed size but the batch's.
+
+        Texts must be short enough already, since only their tokenizer knows how to cut them.
+        """
+        pad_id = getattr(self.model.config, "pad_token_id", None) or 0
         first, inputs = batch[next(iter(self.shapes))], {}
         for name, axes in self.axes.items():
             x = batch.get(name)
@@ -60,7 +64,10 @@ class RandomInputs:
             for axis, label in axes.items():
                 if axis and label in self.fixed:
                     missing = self.fixed[label] - x.shape[axis]
-                    x = nn.functional.pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, missing])
+                    filler = pad_id if name.endswith("input_ids") else 0
+                    x = nn.functional.pad(
+                        x, [0, 0] * (x.dim() - 1 - axis) + [0, missing], value=filler
+                    )
             inputs[name] = x
         return inputs
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-import dyt
+from dyt.cli import models
 from dyt.cli.errors import CommandError
-from dyt.cli.export.inputs import find_inputs
-from dyt.cli.export.int8 import Int8Export, Request
-from dyt.cli.export.pooling import pooled, pooling_in
+from dyt.cli.export.inputs import RandomInputs, find_inputs
+from dyt.cli.export.int8 import Int8Export
+from dyt.cli.export.pooling import Pooling, pooled
 from dyt.cli.memory import require_memory
-from dyt.cli.models import quieten
 from dyt.cli.progress import stage
 from dyt.cli.quiet import quiet_exporter
 from dyt.hub.loading import read_config
@@ -37,7 +36,8 @@ def weight_bytes(folder: Path) -> int:
     if "_diffusers_version" in settings:
         raise CommandError(f"{folder} is a diffusers model; {_USE_PYTHON}")
     widening = 2 if settings.get("dtype") in ("bfloat16", "float16") else 1
-    return widening * sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    files = [*folder.glob("*.safetensors")] or folder.glob("pytorch_model.bin")  # as timm saves
+    return widening * sum(path.stat().st_size for path in files)
 
 
 def load_converted(folder: Path, size: int, destination: Path) -> Any:
@@ -47,31 +47,34 @@ def load_converted(folder: Path, size: int, destination: Path) -> Any:
             f"the disk is too full: the model needs {size / 1e6:,.0f} MB, and "
             f"{free / 1e6:,.0f} MB are free"
         )
-    quieten()
-    return dyt.from_pretrained(folder, dtype=torch.float32)
+    return models.load_converted(str(folder), torch.device("cpu"))
+
+
+@torch.no_grad()
+def inputs_of(model: Any, sizes: dict[str, int]) -> RandomInputs:
+    if (inputs := find_inputs(model)) is None:
+        raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
+    return inputs.fixed_to(sizes)
 
 
 @torch.no_grad()
 def export_and_check(
-    model: Any, folder: Path, path: Path, fused: bool, sizes: dict[str, int], int8: Request | None
+    inputs: RandomInputs, pooling: Pooling | None, path: Path, fused: bool, int8: Int8Export | None
 ) -> dict[str, Any]:
     """Exports the model, and returns the file's inputs, outputs, limits and largest error."""
-    inputs = find_inputs(model)
-    if inputs is None:
-        raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
-    inputs, pooling = inputs.fixed_to(sizes), pooling_in(folder)
-    integers = int8 and Int8Export(int8, model, inputs)
     with stage("Exporting and checking"), quiet_exporter():
-        written = write(pooled(model, pooling), inputs.make(), path, fused, inputs.free_axes)
+        written = write(pooled(inputs.model, pooling), inputs.make(), path, fused, inputs.free_axes)
     record = {
         "inputs": _describe(written.session.get_inputs()),
         "outputs": _describe(written.session.get_outputs()),
         "limits": list(map(str, written.limits)),
+        "prompt": pooling.prompt if pooling else None,
         "error": written.error,
+        "int8": None,
     }
     limits = written.limits
     del written  # Its session holds the file, which the int8 one replaces.
-    return record | {"int8": integers and integers.write(path, limits, pooling)}
+    return record | (int8.write(path, limits, pooling) if int8 else {})
 
 
 def _describe(ports: list[Any]) -> dict[str, Any]:

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
+from dyt.tasks.split import split
+
 _WORD = re.compile(r"[A-Za-z]+")
-_HELD_OUT_EVERY = 5
-_HELD_OUT_PARAGRAPHS = 48
+_ONE_IN, _MOST_HELD_OUT = 5, 96
 
 
 def _sentences() -> list[str]:
-    return resources.files("dyt.data").joinpath("prose.txt").read_text("utf-8").splitlines()
+    return resources.files("dyt.tasks").joinpath("prose.txt").read_text("utf-8").splitlines()
 
 
 def _manual() -> list[str]:
@@ -36,11 +37,9 @@ class BuiltinText:
     """`held_out` shares no sentence of ours, and no paragraph of the manual, with the rest."""
 
     def __init__(self) -> None:
-        sentences, manual = _sentences(), _manual()
-        random.Random(0).shuffle(manual)
-        self.sentences = [s for i, s in enumerate(sentences) if i % _HELD_OUT_EVERY]
-        self.paragraphs = manual[_HELD_OUT_PARAGRAPHS:]
-        self.held_out = sentences[::_HELD_OUT_EVERY] + manual[:_HELD_OUT_PARAGRAPHS]
+        self.sentences, sentences = split(_sentences(), one_in=_ONE_IN, most=_MOST_HELD_OUT)
+        self.paragraphs, manual = split(_manual(), one_in=_ONE_IN, most=_MOST_HELD_OUT, key=str)
+        self.held_out = sentences + manual
 
     def natural(self, seed: int) -> Iterator[str]:
         """Passages without end."""
@@ -51,14 +50,14 @@ class BuiltinText:
             else:
                 yield " ".join(rng.sample(self.sentences, rng.choice([1, 1, 1, 2, 2, 3, 4, 8])))
 
-    def varied(self, tokenizer: Any, seed: int) -> Iterator[str]:
+    def varied(self, tokenizer: Any, vocabulary: int, seed: int) -> Iterator[str]:
         """The same, with words swapped for others from the whole of the model's vocabulary.
 
         The sentences keep their grammar and lose their sense. A student needs no sense, only
         inputs on which to copy its teacher, and so it meets every word, and no text twice.
         """
         rng = random.Random(seed)
-        words = _vocabulary(tokenizer)
+        words = _words(tokenizer, vocabulary)
 
         def vary(text: str, share: float) -> str:
             def swap(match: re.Match[str]) -> str:
@@ -76,8 +75,8 @@ class BuiltinText:
         return (vary(text, rng.random() ** 0.5) for text in self.natural(seed))
 
 
-def _vocabulary(tokenizer: Any) -> list[str]:
+def _words(tokenizer: Any, vocabulary: int) -> list[str]:
     special = set(tokenizer.all_special_ids)
-    ids = [[i] for i in range(len(tokenizer)) if i not in special]
+    ids = [[i] for i in range(vocabulary) if i not in special]
     words = (word.strip() for word in tokenizer.batch_decode(ids))
     return [word for word in dict.fromkeys(words) if word.isalnum() and len(word) > 1]

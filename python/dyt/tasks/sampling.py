@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dyt.common.dtypes import fast_dtype
-from dyt.data.builtin_text import BuiltinText
+from dyt.tasks.builtin_text import BuiltinText
 
 LENGTH = 128
 _PROMPT_TOKENS = 3
@@ -31,6 +31,12 @@ def opening_ids(tokenizer: Any) -> list[int]:
     """The token that this tokenizer puts before every text, if it has one."""
     first: list[int] = tokenizer("a")["input_ids"][:1]
     return first if first == [tokenizer.bos_token_id] else []
+
+
+def vocabulary_size(model: Any, tokenizer: Any) -> int:
+    """A tokenizer may have tokens that the model's table lacks, and the other way round."""
+    config = model.config.get_text_config(encoder=model.config.is_encoder_decoder or None)
+    return int(min(len(tokenizer), getattr(config, "vocab_size", len(tokenizer))))
 
 
 def sample_text(
@@ -66,6 +72,7 @@ class Writer:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._text, self._opening = BuiltinText(), opening_ids(tokenizer)
+        self._vocabulary = vocabulary_size(model, tokenizer)
 
     def write(
         self, rows: int, length: int, seed: object, progress: Callable[[float], None]
@@ -74,25 +81,34 @@ class Writer:
         number = random.Random(str(seed)).getrandbits(60)
         prompts = [prompt[: length - 1] for prompt in itertools.islice(self._prompts(number), rows)]
         steps = itertools.count(1)
-        generator = torch.Generator(self._model.device).manual_seed(number)
-        draw = _Draw(generator, lambda: progress(next(steps) / length))
-        dtype = fast_dtype(self._model.device)
+        device, generator = self._model.device, torch.Generator().manual_seed(number)
+        draw = _Draw(prompts, generator, lambda: progress(next(steps) / length))
+        dtype = fast_dtype(device)
         with (
             _plainly(self._model),
-            torch.autocast(self._model.device.type, dtype, enabled=dtype != torch.float32),
+            torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
         ):
-            return _continue(self._model, prompts, length, draw)
+            ids = torch.tensor([p[: min(map(len, prompts))] for p in prompts], device=device)
+            written: Tensor = self._model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=length - ids.shape[1],
+                logits_processor=[draw],
+                use_cache=True,
+            )
+        return written.cpu()
 
     def _prompts(self, seed: int) -> Iterator[list[int]]:
         tokenizer, rng = self._tokenizer, random.Random(seed)
-        openings, questions = self._text.varied(tokenizer, seed), self._text.natural(seed)
+        openings = self._text.varied(tokenizer, self._vocabulary, seed)
+        questions = self._text.natural(seed)
         for kind in itertools.cycle(("words", "chat", "token", "other")):
             if kind == "chat" and tokenizer.chat_template:
                 turn = [{"role": "user", "content": next(questions)[:80]}]
                 options = {"add_generation_prompt": True, "return_dict": True}
                 yield list(tokenizer.apply_chat_template(turn, **options)["input_ids"])
             elif kind == "token":
-                yield [*self._opening, rng.randrange(len(tokenizer))]
+                yield [*self._opening, rng.randrange(self._vocabulary)]
             else:
                 text = rng.choice(_OTHER_OPENINGS) if kind == "other" else next(openings)
                 ids = tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -119,31 +135,24 @@ def continuation(model: Any, ids: list[int], count: int) -> list[int]:
     return list(written[0, len(ids) :].tolist())
 
 
-def _continue(model: Any, prompts: list[list[int]], length: int, draw: _Draw) -> Tensor:
-    longest = max(map(len, prompts))
-    gaps = [longest - len(prompt) for prompt in prompts]
-    ids = torch.tensor([[0] * gap + prompt for gap, prompt in zip(gaps, prompts, strict=True)])
-    mask = torch.arange(longest) >= torch.tensor(gaps)[:, None]
-    written = model.generate(
-        input_ids=ids.to(model.device),
-        attention_mask=mask.long().to(model.device),
-        max_new_tokens=length - longest + max(gaps),
-        logits_processor=[draw],
-        use_cache=True,
-    )
-    return torch.stack([row[gap:][:length] for gap, row in zip(gaps, written.cpu(), strict=True)])
-
-
 class _Draw:
-    """Samples with one random number a row; `generate`'s own sampling takes one a word."""
+    """Samples with one random number a row; `generate`'s own sampling takes one a word.
 
-    def __init__(self, generator: torch.Generator, tick: Callable[[], None]) -> None:
-        self._generator = generator
-        self._tick = tick
+    A row whose prompt is longer than the others' is first given the rest of it. Padding the prompts
+    on the left would take some rows past the model's last position.
+    """
 
-    def __call__(self, _: Tensor, scores: Tensor) -> Tensor:
+    def __init__(
+        self, prompts: list[list[int]], generator: torch.Generator, tick: Callable[[], None]
+    ) -> None:
+        self._prompts, self._generator, self._tick = prompts, generator, tick
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         self._tick()
         cumulative = scores.softmax(dim=-1).cumsum_(dim=-1)
-        points = torch.rand(len(scores), 1, generator=self._generator, device=scores.device)
-        chosen = torch.searchsorted(cumulative, points * cumulative[:, -1:])
+        points = torch.rand(len(scores), 1, generator=self._generator).to(scores.device)
+        drawn = torch.searchsorted(cumulative, points * cumulative[:, -1:])
+        place = ids.shape[1]
+        given = drawn.new_tensor([prompt[place : place + 1] or [-1] for prompt in self._prompts])
+        chosen = torch.where(given < 0, drawn, given)
         return scores.scatter_(1, chosen.clamp_(max=scores.shape[1] - 1), torch.inf)

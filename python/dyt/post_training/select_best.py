@@ -1,0 +1,98 @@
+"""Chooses among conversions of a model, by its task's measures on held-out batches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dyt.analysis.batches import Batch, few_examples, looking, run_watched, watching
+from dyt.analysis.checking import guessing
+from dyt.analysis.made_up_inputs import argument_names
+from dyt.analysis.variations import variations
+from dyt.post_training.fitting import Layers, substituting
+from dyt.post_training.precision import running_in
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.quality import OtherShape, Reference
+from dyt.tasks.split import split
+from dyt.tasks.task import Task
+
+_ONE_IN, MOST_HELD_OUT = 8, 4
+# Of each held-out batch, since the original's outputs are kept.
+_EXAMPLES, _TOKENS = 32, 512
+# A fit within this share of the plain swap's distance is taken without trying another.
+_CLEARLY_BETTER = 0.5
+# The first fit is the better start for distillation, so the second has to win by this much.
+_MARGIN = 0.9
+
+
+def hold_out(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
+    """The batches to fit on, and those to judge by. A lone batch is divided, if it can be."""
+    if len(batches) > 1:
+        return split(batches, one_in=_ONE_IN, most=MOST_HELD_OUT)
+    (batch,) = batches
+    if few_examples(batch, torch.arange(1)) is batch:
+        return batches, []
+    places = split(range(len(next(iter(batch.values())))), one_in=_ONE_IN, most=_EXAMPLES)
+    fitted, held_out = (few_examples(batch, torch.tensor(each)) for each in places)
+    return [fitted], [held_out]
+
+
+def _trimmed(batch: Batch) -> Batch:
+    ids = batch.get("input_ids")
+    length = ids.shape[-1] if isinstance(ids, Tensor) else 1
+    return few_examples(batch, torch.arange(min(max(_TOKENS // length, 1), _EXAMPLES)))
+
+
+class Judge:
+    """Remembers the original's outputs, and gives the distance of `model` as it is later."""
+
+    def __init__(
+        self, task: Task, model: nn.Module, batches: Sequence[Batch], dtype: torch.dtype | None
+    ) -> None:
+        self._model, self._dtype = model, dtype
+        trimmed = (Encoded(_trimmed(batch)) for batch in batches)
+        with looking(task.model), running_in(task.model, None):
+            self._reference = Reference(task, trimmed, writes=False, remembers_all=True)
+
+    def distance(self, layers: Layers) -> float:
+        """In `dtype`, with each of `layers` in the place of its norm."""
+        with looking(self._model), running_in(self._model, self._dtype, layers.values()):
+            try:
+                return self._reference.compare(self._model, context=substituted(layers)).distance
+            except OtherShape:  # as when a router sends other tokens on
+                return math.inf
+
+
+def substituted(layers: Layers) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    return lambda: watching(layers, replace=substituting(layers))
+
+
+def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batch]:
+    """The batches, and the first with another batch size, another length, and padding."""
+    yield from batches
+    example = few_examples(batches[0], torch.arange(2))
+    for _, inputs in variations(example, argument_names(model.forward)):
+        is_taken = False
+        with guessing(), looking(model):
+            run_watched(model, inputs)
+            is_taken = True
+        if is_taken:
+            yield inputs
+
+
+def best_curves(
+    judge: Judge, fit: Layers, refit: Callable[[], Layers], swap: Layers, *, may_swap: bool
+) -> Layers:
+    """`refit` gives another fit, and is called only if the first is in doubt."""
+    ours, plain = judge.distance(fit), judge.distance(swap)
+    if ours <= _CLEARLY_BETTER * plain < math.inf:
+        return fit
+    with contextlib.suppress(ValueError):  # It may overflow where the first did not.
+        other = refit()
+        if (others := judge.distance(other)) < _MARGIN * ours or others <= plain < ours:
+            fit, ours = other, others
+    return swap if may_swap and plain < ours else fit

@@ -1,0 +1,160 @@
+"""The one comparison of a converted model's outputs with its original's. The core measures."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyt._core.measures import Comparison
+from dyt.common.modes import undisturbed
+from dyt.common.torch_internals import on_the_kernel
+from dyt.data.example import Example
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.task import Answer, Sample, Task
+
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+
+_MOST_REMEMBERED = 2**26  # values of the original's answers
+# Chinese and Japanese have no spaces, so there a character is a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+
+
+class OtherShape(ValueError):
+    pass
+
+
+class Quality:
+    """How close a model is, on the examples that were added."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.examples: list[Example] = []
+        self._samples: list[Sample] = []
+        self._comparison: Comparison | None = None
+
+    @property
+    def comparison(self) -> Comparison:
+        assert self._comparison is not None
+        return self._comparison
+
+    def add(self, batch: Encoded, ours: Answer, theirs: Answer) -> None:
+        if ours.values.shape != theirs.values.shape:
+            raise OtherShape(
+                f"the model gives {tuple(ours.values.shape)}, and the original "
+                f"{tuple(theirs.values.shape)}; pass the model that it was converted from"
+            )
+        self._comparison = self._comparison or Comparison(theirs.kind, self.task.class_names)
+        before, targets = self.comparison.examples, self.task.targets(batch.inputs)
+        if targets is not None:
+            targets = _on_host(targets.long()) if targets.shape == theirs.scored.shape else None
+        self.comparison.add(*map(_on_host, (ours.values, theirs.values, theirs.scored)), targets)
+        for texts in zip(ours.texts or (), theirs.texts or (), strict=False):
+            self.comparison.add_text(*word_numbers(*texts))
+        for row, example in enumerate(batch.examples):
+            numbers = zip((ours, theirs), self.comparison.answers(before + row), strict=True)
+            converted, original = (self.task.in_words(batch, row, *each) for each in numbers)
+            self._samples.append(Sample(str(example), original, converted))
+        self.examples += batch.examples
+
+    @property
+    def measure(self) -> str:
+        """The task's own."""
+        return self.comparison.measures[0]
+
+    @property
+    def distance(self) -> float:
+        """From the original, in all the measures that decide. For choosing among conversions."""
+        return self.comparison.total_distance
+
+    def as_json(self) -> dict[str, Any]:
+        """It has nothing of the examples. What is not finite is None."""
+        measures = {name: self.comparison.summary(name) for name in self.comparison.measures}
+        return {
+            "examples": self.comparison.examples,
+            "measure": self.measure,
+            "measures": measures,
+            "kappa": self.comparison.mean("kappa") if "agreement" in measures else None,
+        }
+
+    def worst_samples(self, count: int) -> list[Sample]:
+        """They quote the user's examples, so they must not be saved."""
+        samples, values = [], self.comparison.values(self.measure)
+        for index in self.comparison.worst_first()[:count]:
+            sample = self._samples[index]
+            if not (sample.original or sample.converted):
+                sample = sample._replace(input=f"{values[index]:.3f}  {sample.input}")
+            samples.append(sample)
+        return samples
+
+
+def _on_host(x: Tensor) -> Tensor:
+    return x.detach().cpu().contiguous()
+
+
+def word_numbers(*texts: str) -> list[list[int]]:
+    """Each text's words, with one number for equal words. Case and punctuation do not count."""
+    numbers: dict[str, int] = {}
+    words = (_WORD.findall(re.sub(r"['\u2019]", "", text.casefold())) for text in texts)
+    return [[numbers.setdefault(word, len(numbers)) for word in each] for each in words]
+
+
+@contextlib.contextmanager
+def as_deployed(model: nn.Module) -> Iterator[None]:
+    """Eval mode, no gradients, and each DyT on its kernel."""
+    with undisturbed(model), on_the_kernel():
+        yield
+
+
+class Reference:
+    """The original's answers to some batches, with which any number of models are compared.
+
+    With `writes`, a task that generates text has both models do so. With `remembers_all`, the
+    original runs now and never again, so it may be changed in place.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        batches: Iterable[Encoded],
+        *,
+        writes: bool = True,
+        remembers_all: bool = False,
+    ) -> None:
+        self.task, self.batches, self._writes = task, list(batches), writes
+        self._answers: dict[int, Answer] = {}
+        self._room = torch.inf if remembers_all else _MOST_REMEMBERED
+        for number in range(len(self.batches) if remembers_all else 0):
+            self._original(number)
+
+    def _original(self, number: int) -> Answer:
+        if (answer := self._answers.get(number)) is None:
+            with as_deployed(self.task.model):
+                batch = self.batches[number]
+                answer = self.task.answer(self.task.model, batch, writes=self._writes)
+            if answer.values.numel() <= self._room:
+                self._room -= answer.values.numel()
+                self._answers[number] = replace(answer, values=answer.values.to("cpu", copy=True))
+        return answer
+
+    def compare(
+        self,
+        model: nn.Module,
+        *,
+        context: Context = contextlib.nullcontext,
+        progress: Callable[[float], None] = lambda _: None,
+    ) -> Quality:
+        """`context` is entered for each of the model's batches."""
+        quality = Quality(self.task)
+        for number, batch in enumerate(self.batches):
+            theirs = self._original(number)
+            with context(), as_deployed(model):
+                ours = self.task.answer(model, batch, writes=self._writes)
+            quality.add(batch, ours, theirs)
+            progress((number + 1) / len(self.batches))
+        return quality
