@@ -23,8 +23,8 @@ def data(
     model: Annotated[
         str | None,
         typer.Option(
-            help="Read as this model would: its kind of file, and its chat template. No weights "
-            "are fetched. By default, the most common kind of file is read."
+            help="Read as this model would: its kind of file, one text or a pair, and its chat "
+            "template. No weights are fetched. By default, the most common kind of file is read."
         ),
     ] = None,
     as_json: options.Json = False,
@@ -35,20 +35,30 @@ def data(
     encoding, the number of examples, and the first of them.
     """
     with one_line_errors():
-        from dyt.cli.reading import read, usual_modality
+        from dyt.cli.reading import chat_template, read, usual_modality
         from dyt.data import media_files
+        from dyt.data.example import TextColumns
 
         if model is None:
-            modality, preprocessor = usual_modality(path), None
+            modality, preprocessor, columns = usual_modality(path), None, TextColumns()
         else:
-            from dyt.cli.models import load_preprocessor
+            from dyt.cli.models import load_reading
 
-            modality, preprocessor = load_preprocessor(model)
-        found = read(path, modality, preprocessor, split="train", column=column, encoding=encoding)
-        for file in found.media:  # Find a damaged file now, and not an hour into a run.
+            modality, preprocessor, columns = load_reading(model)
+        found = read(
+            path,
+            modality,
+            split="train",
+            columns=columns,
+            template=chat_template(preprocessor),
+            column=column,
+            encoding=encoding,
+        )
+        media = [example.file for example in found.examples if example.file]
+        for file in media:  # Find a damaged file now, and not an hour into a run.
             media_files.identify(file)
             (media_files.count_clips if modality == "audio" else media_files.read_image)(file)
-        texts = found.corpus.texts if found.corpus else [file.name for file in found.media]
+        texts = found.texts or [file.name for file in media]
         record = {
             "version": VERSION,
             "files": list(map(str, found.files)),

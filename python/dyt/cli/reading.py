@@ -7,7 +7,7 @@ import functools
 import io
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,31 @@ import jinja2
 from PIL import Image, UnidentifiedImageError
 
 from dyt.cli.errors import CommandError
+from dyt.data.example import Example, TextColumns
 from dyt.data.files import ARROW, digest, modality_of, survey, walk
-from dyt.data.media_files import identify, unpacked
-from dyt.data.records import Reader
-from dyt.data.text_files import Corpus, Messages
+from dyt.data.media_files import identify, media_examples, packed_column
+from dyt.data.records import Reader, column_name
+from dyt.data.text_files import Corpus, Messages, Template
 
 _UNDECODED = "\ufffd"
 
 
 @dataclass
 class Found:
-    """Either a corpus of text, or pictures or recordings, each with its row of a table."""
+    """The examples, in the files' order. Of much text, they are an even sample."""
 
+    examples: list[Example]
     files: list[Path]
     skipped: dict[Path, str]
     corpus: Corpus | None = None
-    media: dict[Path, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
-        return self.corpus.count if self.corpus else len(self.media)
+        return self.corpus.count if self.corpus else len(self.examples)
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for example in self.examples for text in example.texts]
 
     @property
     def column(self) -> str | None:
@@ -49,8 +54,8 @@ class Found:
     def digests(self) -> list[str]:
         """Of the examples as they were read, so a file's name, date and format do not count."""
         if self.corpus:
-            return [digest(json.dumps(self.corpus.texts).encode())]
-        return sorted(map(identify, self.media))
+            return [digest(json.dumps(self.texts).encode())]
+        return sorted(identify(example.file) for example in self.examples if example.file)
 
     def summary(self) -> list[str]:
         facts = [f"Data: {_count(self.count, 'example')} in {_count(len(self.files), 'file')}"]
@@ -62,11 +67,11 @@ class Found:
         for reason, count in Counter(self.skipped.values()).items():
             lines.append(f"Skipped {_count(count, 'file')}: {reason}.")
         if self.corpus:
-            if empty := self.corpus.empty:
-                lines.append(f"Skipped {_count(empty, 'record')} with no text in that column.")
-            if (kept := len(self.corpus.examples)) < self.count:
+            if incomplete := self.corpus.incomplete:
+                lines.append(f"Skipped {_count(incomplete, 'record')} with a text missing.")
+            if (kept := len(self.examples)) < self.count:
                 lines.append(f"{kept:,} examples are used, spread evenly over the data.")
-            if damaged := sum(_UNDECODED in text for text in self.corpus.texts):
+            if damaged := sum(_UNDECODED in text for text in self.texts):
                 lines.append(f"Bytes that could not be decoded are in {_count(damaged, 'text')}.")
         return lines
 
@@ -84,10 +89,9 @@ def usual_modality(path: Path) -> str:
     files = list(walk(path))
     kinds = Counter(filter(None, map(modality_of, files))) or Counter(["text"])
     if set(kinds) == {"text"} and (tables := [f for f in files if f.suffix.lower() in ARROW]):
-        row: dict[str, Any] = next(Reader().records(tables[0]), {})
-        for cell in row.values():
-            if isinstance(cell, dict) and cell.get("bytes"):
-                return "image" if _is_picture(cell["bytes"]) else "audio"
+        row = next(Reader(is_text=False).records(tables[0]), {})
+        if name := packed_column(row):
+            return "image" if _is_picture(row[name]["bytes"]) else "audio"
     return max(kinds, key=lambda kind: (kinds[kind], kind != "text"))
 
 
@@ -101,9 +105,10 @@ def _is_picture(content: bytes) -> bool:
 def read(
     path: Path,
     modality: str,
-    preprocessor: Any = None,
     *,
     split: str,
+    columns: TextColumns = TextColumns(),  # noqa: B008
+    template: Template | None = None,
     column: str | None = None,
     encoding: str | None = None,
     label: str | None = None,
@@ -115,13 +120,18 @@ def read(
     reasons = survey(path, modality, split)
     files = [file for file, reason in reasons.items() if not reason]
     skipped = {file: reason for file, reason in reasons.items() if reason}
+    label = column_name(label) if label else None
     if modality != "text":
         if column is not None:
             raise CommandError(f"--column names the text in a table, but the data is {modality}")
-        return Found(files, skipped, media=unpacked(files))
-    chats = getattr(preprocessor, "chat_template", None)
-    template = functools.partial(_as_chat, preprocessor) if chats else None
-    return Found(files, skipped, Corpus(files, column, encoding, label, template))
+        return Found(media_examples(files, list(skipped), label), files, skipped)
+    corpus = Corpus(files, columns, template, column, encoding, label)
+    return Found(corpus.examples, files, skipped, corpus)
+
+
+def chat_template(tokenizer: Any) -> Template | None:
+    has_one = getattr(tokenizer, "chat_template", None)
+    return functools.partial(_as_chat, tokenizer) if has_one else None
 
 
 def _as_chat(tokenizer: Any, messages: Messages) -> str:

@@ -18,7 +18,7 @@ _BLOCK = 2**20
 _IN_USE = chardet.EncodingEra.MODERN_WEB
 
 
-def open_text(path: Path, encoding: str | None = None, most: int = MAX_BYTES) -> io.TextIOWrapper:
+def open_text(path: Path, encoding: str | None = None, most: float = MAX_BYTES) -> io.TextIOWrapper:
     """An unpacked copy of `most` bytes at most, which can be read twice though `path` is a pipe."""
     copy, kind = tempfile.TemporaryFile(), path.suffix.lower()  # noqa: SIM115
     codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(kind)

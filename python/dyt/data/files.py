@@ -35,10 +35,6 @@ def modality_of(path: Path) -> str | None:
     return _MODALITIES.get(suffix_of(path))
 
 
-def find_files(path: Path, modality: str, split: str | None = None) -> list[Path]:
-    return [file for file, reason in survey(path, modality, split).items() if not reason]
-
-
 def survey(path: Path, modality: str, split: str | None = None) -> dict[Path, str]:
     """Each file, and why it is skipped, or "". `split` is the one to read, if there are two."""
     reasons, wanted = dict.fromkeys(walk(path), ""), SUFFIXES[modality]

@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
@@ -18,31 +17,64 @@ import soxr
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from dyt.data.files import ARROW, DataError, check_downloaded, digest
-from dyt.data.records import Reader
+from dyt.data.example import Example
+from dyt.data.files import ARROW, DataError, check_downloaded, digest, suffix_of
+from dyt.data.labels import class_names, read_label, without_hidden_labels
+from dyt.data.records import Reader, Record
 
 CLIP_SECONDS = 8
 # Shorter clips vanish in a speech model's convolutions.
 _MIN_SECONDS = 0.1
 _UNKNOWN_LENGTH = 2**62
-_WHITES = (1, 255, 4095, 65535)
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_TIFF_BITS = 258  # the tag BitsPerSample
 
 
-def unpacked(files: list[Path]) -> dict[Path, dict[str, Any]]:
-    """Each picture or recording as a file, with its row if it came out of a table of the Hub."""
-    if files[0].suffix.lower() not in ARROW:
-        return {file: {} for file in files}
-    folder, reader, rows = Path(tempfile.mkdtemp(prefix="dyt-")), Reader(), {}
+def media_examples(files: list[Path], beside: list[Path], label: str | None) -> list[Example]:
+    """Labels come from a file's own row, from a metadata table `beside` it, or from its folder."""
+    is_packed = suffix_of(files[0]) in ARROW
+    tables = files if is_packed else [f for f in beside if label and f.name.lower() in _METADATA]
+    examples = {} if is_packed else {file: Example(file=file) for file in files}
+    reader, columns = Reader(columns=["file_name", label or ""], is_text=False), {}
+    for table in tables:
+        rows = dict((_unpacked if is_packed else _listed)(table, reader.records(table)))
+        classes = class_names(table, label) if label else []
+        where, labelled = f"{table}: column {label!r}", []
+        for file, row in rows.items():
+            if is_packed or file in examples:
+                columns |= row
+                cell = row.get(label) if label else None
+                labelled.append(Example(file=file, label=read_label(cell, classes, where)))
+        examples |= {e.file: e for e in without_hidden_labels(labelled) if e.file}
+    if label is None or label in columns:
+        return list(examples.values())
+    if label == "folder" and not is_packed:
+        return [Example(file=file, label=file.parent.name) for file in files]
+    raise DataError(
+        f"the data has no column {label!r}; use one of {[*columns] + ['folder'] * (not is_packed)}"
+        f", or add a metadata.csv with the columns file_name and {label}"
+    )
+
+
+def packed_column(row: Record) -> str | None:
+    """The one with a picture or a recording, as the Hub packs them."""
+    return next(
+        (n for n, cell in row.items() if isinstance(cell, dict) and cell.get("bytes")), None
+    )
+
+
+def _unpacked(table: Path, rows: Iterator[Record]) -> Iterator[tuple[Path, Record]]:
+    folder = Path(tempfile.mkdtemp(prefix="dyt-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for number, (file, row) in enumerate((f, row) for f in files for row in reader.records(f)):
-        packed = [
-            name for name, cell in row.items() if isinstance(cell, dict) and cell.get("bytes")
-        ]
-        if not packed:
-            raise DataError(f"{file} has a row with no picture or recording in it")
-        (path := folder / f"row-{number + 1}").write_bytes(row.pop(packed[0])["bytes"])
-        rows[path] = row
-    return rows
+    for number, row in enumerate(rows, 1):
+        if (name := packed_column(row)) is None:
+            raise DataError(f"{table} has a row with no picture or recording in it")
+        (file := folder / f"{table.stem}-row-{number}").write_bytes(row.pop(name)["bytes"])
+        yield file, row
+
+
+def _listed(table: Path, rows: Iterator[Record]) -> Iterator[tuple[Path, Record]]:
+    return ((table.parent / str(row.get("file_name")), row) for row in rows)
 
 
 def identify(path: Path) -> str:
@@ -66,10 +98,11 @@ def read_image(path: Path) -> Image.Image:
     """Upright, 8 bits a channel, and over white where it is transparent."""
     with _reading(path, "a picture"), Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I") or image.mode == "F":  # These do not say which value is white.
+        bits = file.tag_v2[_TIFF_BITS][0] if hasattr(file, "tag_v2") else 16
+    if image.mode.startswith("I") or image.mode == "F":
+        white = 1 if image.mode == "F" else 2**bits - 1
         values = np.asarray(image, dtype=np.float64)
-        white = next((white for white in _WHITES if values.max() <= 1.5 * white), None)
-        if white is None or values.min() < -white / 2:
+        if white > 2**16 or not -white / 2 <= values.min() <= values.max() <= 1.5 * white:
             span = f"{values.min():g} to {values.max():g}"
             raise DataError(f"{path} has values from {span}; save it with 8 or 16 bits a channel")
         image = Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
 import lzma
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import pyarrow.compute
 import pyarrow.ipc
 import pyarrow.parquet
 
@@ -18,7 +21,7 @@ from dyt.data.decoding import MAX_BYTES, TOO_LARGE, open_text
 from dyt.data.files import ARROW, CODE, JSON, DataError, check_downloaded, suffix_of
 from dyt.data.tables import table_records
 
-TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "prompt", "question")
+Record = dict[str, Any]
 MAX_RECORD = 2**24  # characters
 # Above the data: blank lines, comments, a Markdown fence, and Excel's "sep=;".
 _PREAMBLE = re.compile(r'\s*((# |//|```|"?sep=).*)?\s*')
@@ -28,17 +31,25 @@ _GAP = re.compile(r"[\s,\]\0\x1a\ufeff`]*")
 class Reader:
     """Reads files up to a limit on their total size. It notes the encoding of each."""
 
-    def __init__(self, encoding: str | None = None, columns: Iterable[str] = ()) -> None:
-        self._encoding, self._left, self._tabular = encoding, MAX_BYTES, any(columns)
-        self._names = {*TEXT_NAMES, *columns} - {""}
+    def __init__(
+        self, encoding: str | None = None, columns: Iterable[str] = (), *, is_text: bool = True
+    ) -> None:
+        self._encoding, self._left = encoding, MAX_BYTES if is_text else math.inf
+        self._tabular, self._names = any(columns), {"text", *columns} - {""}
         self.encodings: dict[Path, str] = {}
 
-    def records(self, path: Path) -> Iterator[Any]:
+    def records(self, path: Path) -> Iterator[Record]:
         try:
             if path.is_file():
                 with path.open("rb") as file:
                     check_downloaded(path, file.read(64))
-            yield from (self._arrow if suffix_of(path) in ARROW else self._text)(path)
+            for record in (self._arrow if suffix_of(path) in ARROW else self._text)(path):
+                if isinstance(record, dict):
+                    yield dict(zip(map(column_name, record), record.values(), strict=True))
+                elif isinstance(record, list) and record and not isinstance(record[0], dict):
+                    yield {str(i + 1): cell for i, cell in enumerate(record)}
+                elif record != "\n":
+                    yield {"": record}
         except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
             raise DataError(f"cannot read {path}: {error}") from None
 
@@ -57,25 +68,62 @@ class Reader:
                 yield from table_records(lines, path, self._names) if self._tabular else lines()
 
     def _arrow(self, path: Path) -> Iterator[Any]:
-        with path.open("rb") as file:
-            start, _ = file.read(4), file.seek(0)
-            if start == b"PAR1":
-                table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                groups = map(table.metadata.row_group, range(table.num_row_groups))
-                # A value is stored once and may fill every row, so a batch could be huge.
-                rows = MAX_BYTES // max([2**20, *(group.total_byte_size for group in groups)])
-                batches = table.iter_batches(rows, use_threads=False) if rows else [None]
-            elif start == b"ARRO":
-                table = pyarrow.ipc.open_file(file)
-                batches = map(table.get_batch, range(table.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            for batch in batches:
-                if batch is None or (left := self._left - batch.nbytes) < 0:
-                    raise DataError(f"{path} {TOO_LARGE}")
-                self._left = left
-                for row in range(0, len(batch), 256):
-                    yield from batch.slice(row, 256).to_pylist()
+        rows = 256 if self._left < math.inf else 1  # With no limit, each may be large.
+        for batch in open_arrow(path)[1]:
+            self._left -= sum(map(_unpacked_size, batch.columns))
+            if self._left < 0:
+                raise DataError(f"{path} {TOO_LARGE}")
+            for row in range(0, len(batch), rows):
+                yield from batch.slice(row, rows).to_pylist()
+
+
+def column_name(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def cell_text(cell: Any, where: str) -> str:
+    """A null or a NaN is empty."""
+    if isinstance(cell, (list, dict)):
+        raise DataError(f"{where} holds a {type(cell).__name__}, where one value is needed")
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    try:
+        text = cell.decode() if isinstance(cell, bytes) else str(cell)
+    except UnicodeDecodeError:
+        raise DataError(f"{where} holds bytes that are not UTF-8 text") from None
+    if len(text) > MAX_RECORD:
+        raise DataError(f"{where} has a text of over {MAX_RECORD:,} characters; break it up")
+    return text
+
+
+def open_arrow(path: Path) -> tuple[Any, Iterable[Any]]:
+    """The schema and the batches of a Parquet or Arrow file."""
+    file = pyarrow.OSFile(bytes(path))
+    start, _ = file.read(4), file.seek(0)
+    if start == b"PAR1":
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        # A value is stored once and may fill every row, so a batch could be huge.
+        rows = MAX_BYTES // max([2**20, *(group.total_byte_size for group in groups)])
+        return table.schema_arrow, table.iter_batches(max(rows, 16), use_threads=False)
+    if start == b"ARRO":
+        table = pyarrow.ipc.open_file(file)
+        return table.schema, map(table.get_batch, range(table.num_record_batches))
+    table = pyarrow.ipc.open_stream(file)
+    return table.schema, table
+
+
+def _unpacked_size(array: Any) -> int:
+    """In bytes. A dictionary's value counts in each row that has it."""
+    if isinstance(array, pyarrow.StructArray):
+        return sum(map(_unpacked_size, array.flatten()))
+    if hasattr(array, "flatten"):  # any kind of list
+        return len(array) + _unpacked_size(array.flatten())
+    if isinstance(array, pyarrow.DictionaryArray):
+        with contextlib.suppress(pyarrow.ArrowNotImplementedError):  # not of strings
+            sizes = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
+            return len(array) + int(pyarrow.compute.sum(sizes, min_count=0).as_py())
+    return int(array.nbytes)
 
 
 def _lines(text: TextIO, path: Path) -> Iterator[str]:
@@ -132,4 +180,11 @@ def _unwrap(values: Iterator[Any], names: set[str]) -> Iterator[Any]:
         elif parts and not any(key.casefold() in names for key in whole.keys() - parts):
             columns = (p.values() if isinstance(p, dict) else p for p in parts.values())
             start = [dict(zip(parts, row, strict=True)) for row in itertools.zip_longest(*columns)]
-    return itertools.chain(start, values)
+    for record in itertools.chain(start, values):
+        match record:
+            case {"paragraphs": [{"context": _, "qas": list()}, *_] as paragraphs}:  # SQuAD
+                for paragraph in paragraphs:
+                    for qa in paragraph.get("qas") or [{}]:
+                        yield {"question": qa.get("question"), "context": paragraph.get("context")}
+            case _:
+                yield record

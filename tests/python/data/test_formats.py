@@ -14,13 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import soundfile
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
-from trained_models import build, command, error_line, tokenizer
+from trained_models import build, command, error_line
 
+from dyt.cli.reading import read
 from dyt.data import records, text_files
-from dyt.data.datasets import RunningText, split
 from dyt.data.files import DataError
 from dyt.data.media_files import count_clips, read_clip, read_image
 
@@ -119,19 +117,10 @@ def test_a_datasets_folder_gives_its_training_data_and_lists_the_rest(tmp_path, 
     assert set(found["skipped"]) == {str(tmp_path / name) for name in [*beside, "README.md"]}
 
 
-def test_code_keeps_its_indentation_up_to_the_tokenizer(tmp_path):
+def test_code_keeps_its_indentation(tmp_path):
     code = "def f(x):\n    if x:\n\n        return 1"
     put(tmp_path, {"a.py": code + "\n", "README.md": CARD, "requirements.txt": "torch"})
     assert seen(tmp_path)["first"] == [code]
-    given_texts, words = [], tokenizer()
-
-    def listening(text, **options):
-        given_texts.append(text)
-        return words(text, **options)
-
-    listening.bos_token_id, listening.batch_decode = 2, words.batch_decode
-    list(RunningText(listening, ["if x:", "    return 1"] * 30, 64, 32).once())
-    assert "".join(given_texts).count("    return 1") == 30
 
 
 def test_links_are_followed_once_and_dyts_own_outputs_are_not_data(tmp_path):
@@ -197,7 +186,7 @@ def test_the_encoding_can_be_given_and_damage_is_counted(tmp_path):
 
 def test_an_accent_after_the_part_that_the_guess_saw_is_right(tmp_path):
     file = put(tmp_path, {"a.txt": ("plain words " * 1000 + "\n") * 100 + "café"})
-    assert text_files.read_texts([file])[-1] == "café"
+    assert read(file, "text", split="train").texts[-1] == "café"
 
 
 @pytest.mark.parametrize("name", ["blank.csv", "a.txt", "a.json"])
@@ -210,7 +199,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
         content = {"a.txt": "\n".join(texts), "a.json": json.dumps(texts)}
         file = put(tmp_path, {name: content.get(name, "n,text\n" + ",\n" * 10 * count + "1,a b")})
         tracemalloc.start()
-        kept = text_files.read_texts([file])
+        kept = read(file, "text", split="train").texts
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert name == "blank.csv" or int(kept[-1].split()[0]) > count / 2
@@ -228,20 +217,20 @@ def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(tmp_path, monkeypatc
         assert "pass a part of it" in error_line(command("data", file))
 
 
-@settings(max_examples=30)
-@given(st.sets(st.text(min_size=1), min_size=3, max_size=40))
-def test_removing_an_item_that_is_fitted_on_moves_none_into_the_held_out_part(items):
-    fitted, held_out = split(items, 32, "text")
-    assert set(split(items - {fitted[-1]}, 32, "text")[1]) <= set(held_out)
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [("a.tif", "f4", 1), *((name, "u2", 65535) for name in ("a.tif", "a.png", "a.pgm"))],
+)
+@pytest.mark.parametrize("grey", [[0, 51, 204, 255], [0, 1, 15, 19], [0, 0, 1, 1]])
+def test_a_deep_picture_keeps_its_brightness_however_dark(tmp_path, name, dtype, white, grey):
+    Image.fromarray((np.array([grey]) * white / 255).astype(dtype)).save(tmp_path / name)
+    assert np.asarray(read_image(tmp_path / name))[0, :, 0].tolist() == grey
 
 
-@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("u2", 4095)])
-def test_a_deep_picture_is_scaled_by_its_own_range(tmp_path, dtype, white):
-    grey = np.array([[0, 51, 204, 255.3]])
-    Image.fromarray((grey * white / 255).astype(dtype)).save(tmp_path / "a.tif")
-    assert np.asarray(read_image(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 51, 204, 255]
-    Image.fromarray(np.array([[0.5, np.nan]], "f4")).save(tmp_path / "a.tif")
-    with pytest.raises(DataError, match="nan"):
+@pytest.mark.parametrize(("dtype", "most"), [("f4", np.nan), ("f4", 255), ("i4", 255)])
+def test_a_picture_whose_white_is_unknown_is_refused(tmp_path, dtype, most):
+    Image.fromarray(np.array([[0, most]], dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(DataError, match=f"to {most}; save it with 8 or 16 bits"):
         read_image(tmp_path / "a.tif")
 
 

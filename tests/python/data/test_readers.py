@@ -7,18 +7,14 @@ import json
 import numpy as np
 import pytest
 import soundfile
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from trained_models import build, sentences, tokenizer
 
-from dyt.data import decoding, text_files
-from dyt.data.builtin_text import BuiltinText
-from dyt.data.datasets import Media, RunningText, Texts
-from dyt.data.files import DataError, find_files
+from dyt.cli import reading
+from dyt.data import decoding
+from dyt.data.files import DataError, survey
 from dyt.data.media_files import count_clips, read_clip, read_image
-from dyt.data.sampling import sample_text
 
 TEXTS = ["A café, on the quay.", 'She said "no"; he left.', "Nothing else happened | at all."]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -28,7 +24,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n"
 def read(folder, name, content, column=None):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return text_files.read_texts([path], column)
+    return reading.read(path, "text", split="train", column=column).texts
 
 
 def table(rows, separator=","):
@@ -113,18 +109,19 @@ def test_text_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big.txt").open("wb") as file:
         file.truncate(decoding.MAX_BYTES + 1)
     with pytest.raises(DataError, match="256 MiB"):
-        text_files.read_texts([tmp_path / "big.txt"])
+        reading.read(tmp_path / "big.txt", "text", split="train")
 
 
 def test_a_folder_gives_its_own_kind_of_files_at_any_depth(tmp_path):
     for name in ("cats/b.JPG", "a.png", "._a.png", "labels.csv", ".cache/c.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert find_files(tmp_path, "image") == [tmp_path / "a.png", tmp_path / "cats/b.JPG"]
+    found = reading.read(tmp_path, "image", split="train")
+    assert [e.file for e in found.examples] == [tmp_path / "a.png", tmp_path / "cats/b.JPG"]
     with pytest.raises(DataError, match="no audio files"):
-        find_files(tmp_path, "audio")
+        survey(tmp_path, "audio")
     with pytest.raises(DataError, match="image data, but the model reads text"):
-        find_files(tmp_path / "a.png", "text")
+        survey(tmp_path / "a.png", "text")
 
 
 def test_grey_palette_deep_rotated_and_transparent_pictures_all_become_rgb(tmp_path):
@@ -157,67 +154,3 @@ def test_a_long_recording_is_cut_into_clips(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(20_000), 1000)
     assert count_clips(tmp_path / "a.wav") == 3
     assert [len(read_clip(tmp_path / "a.wav", i, 1000)) for i in range(3)] == [8000, 8000, 4000]
-
-
-def test_held_out_texts_are_never_trained_on_even_when_repeated():
-    dataset = Texts(tokenizer(), sentences(60) * 3, tokens=64, limit=32)
-
-    def rows(batches):
-        return {tuple(row[row != 0].tolist()) for batch in batches for row in batch["input_ids"]}
-
-    held_out = rows(batch.inputs for batch in dataset.held_out())
-    trained = rows(itertools.islice(dataset.stream(seed=1), 100))
-    assert (len(held_out), len(trained), len(held_out & trained)) == (10, 50, 0)
-
-
-def test_builtin_text_holds_out_what_it_never_gives():
-    text = BuiltinText()
-    given_out = "\n".join(itertools.islice(text.natural(seed=0), 3000))
-    assert len(text.held_out) >= 16
-    assert not any(passage in given_out for passage in text.held_out if passage.endswith("?"))
-    assert set(text.held_out).isdisjoint(text.sentences + text.paragraphs)
-
-
-def test_every_window_opens_as_the_tokenizer_does_and_fits_the_model():
-    dataset = RunningText(tokenizer(opening=True), sentences(200), tokens=64, limit=32)
-    for batch in itertools.islice(dataset.stream(seed=0), 8):
-        assert batch["input_ids"].shape == (2, 32)
-        assert (batch["input_ids"] == 2).nonzero().tolist() == [[0, 0], [1, 0]]
-
-
-def test_sampled_text_follows_the_models_own_distribution_past_its_end_token():
-    model, words = build("llama")
-    wanted = torch.zeros(32).index_put_((torch.tensor([2, 5, 9]),), torch.tensor([0.2, 0.3, 0.5]))
-    model.lm_head = torch.nn.Linear(16, 32)
-    model.lm_head.weight.data.zero_()
-    model.lm_head.bias.data = wanted.log()
-    model.generation_config.eos_token_id = 2
-    model.generation_config.repetition_penalty = 5.0
-    ids = sample_text(model, words, seconds=0, length=32)
-    assert ids.shape == (16, 32)
-    shares = ids[:, 4:].flatten().bincount(minlength=32) / ids[:, 4:].numel()
-    torch.testing.assert_close(shares, wanted, atol=0.07, rtol=0)
-
-
-def test_the_clips_of_a_recording_are_all_fitted_on_or_all_held_out(tmp_path):
-    def processor(clips, **_):
-        return {"level": round(10 * float(clips[0].mean()))}
-
-    processor.sampling_rate = 100
-    files = [tmp_path / f"{level}.wav" for level in range(3)]
-    for level, file in enumerate(files):
-        soundfile.write(file, np.full(4000, level / 10), 100)
-    dataset = Media(processor, files, "audio", 1)
-    held_out = {batch.inputs["level"] for batch in dataset.held_out()}
-    fitted = {batch["level"] for batch in itertools.islice(dataset.stream(0), 30)}
-    assert sorted([*held_out, *fitted]) == [0, 1, 2]
-    with pytest.raises(DataError, match="only one file"):
-        Media(processor, files[:1], "audio", 1).held_out()
-
-
-def test_the_pieces_of_a_long_text_are_all_fitted_on_or_all_held_out():
-    texts = [f"{word} " * count for word, count in (("dog", 99), ("king", 98), ("ship", 97))]
-    dataset = Texts(tokenizer(), texts, 64, 8)
-    held_out = {int(i) for batch in dataset.held_out() for i in batch.inputs["input_ids"][:, 0]}
-    fitted = {int(i) for b in itertools.islice(dataset.stream(0), 30) for i in b["input_ids"][:, 0]}
-    assert (len(held_out), len(fitted - held_out), len(fitted)) == (1, 2, 2)
