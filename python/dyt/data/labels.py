@@ -10,17 +10,18 @@ from typing import Any
 
 from dyt.data.example import ClassLabel, Example
 from dyt.data.files import ARROW, DataError, suffix_of
-from dyt.data.records import Reader, cell_text, column_name, open_arrow
+from dyt.data.records import cell_text, column_name, open_arrow
 
 
 def class_names(path: Path, column: str) -> list[str]:
     """Those that the `datasets` library saved in a table's metadata, or beside it."""
-    info: dict[str, Any] = {}
-    if suffix_of(path) in ARROW:
-        metadata = open_arrow(path)[0].metadata or {}
-        info = json.loads(metadata.get(b"huggingface", "{}")).get("info", {})
-    if not info and (beside := path.parent / "dataset_info.json").is_file():
-        info = next(Reader("utf-8").records(beside), {})
+    metadata = open_arrow(path)[0].metadata if suffix_of(path) in ARROW else None
+    try:
+        info = json.loads((metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        if not info and (beside := path.parent / "dataset_info.json").is_file():
+            info = json.loads(beside.read_bytes())
+    except ValueError as error:
+        raise DataError(f"the dataset's info for {path} is not valid JSON: {error}") from None
     features = {column_name(name): kind for name, kind in (info.get("features") or {}).items()}
     return list(features[column]["names"]) if "names" in features.get(column, ()) else []
 

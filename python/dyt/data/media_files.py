@@ -35,7 +35,8 @@ def media_examples(files: list[Path], beside: list[Path], label: str | None) -> 
     is_packed = suffix_of(files[0]) in ARROW
     tables = files if is_packed else [f for f in beside if label and f.name.lower() in _METADATA]
     examples = {} if is_packed else {file: Example(file=file) for file in files}
-    reader, columns = Reader(columns=["file_name", label or ""], is_text=False), {}
+    reader = Reader(columns=["file_name", label or ""], is_text=False)
+    columns: Record = {}
     for table in tables:
         rows = dict((_unpacked if is_packed else _listed)(table, reader.records(table)))
         classes = class_names(table, label) if label else []

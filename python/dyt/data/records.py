@@ -23,6 +23,8 @@ from dyt.data.tables import table_records
 
 Record = dict[str, Any]
 MAX_RECORD = 2**24  # characters
+# A first row with one of these is a header.
+_HEADERS = ("text", "sentence", "content", "body", "document", "review", "prompt", "question")
 # Above the data: blank lines, comments, a Markdown fence, and Excel's "sep=;".
 _PREAMBLE = re.compile(r'\s*((# |//|```|"?sep=).*)?\s*')
 _GAP = re.compile(r"[\s,\]\0\x1a\ufeff`]*")
@@ -35,7 +37,7 @@ class Reader:
         self, encoding: str | None = None, columns: Iterable[str] = (), *, is_text: bool = True
     ) -> None:
         self._encoding, self._left = encoding, MAX_BYTES if is_text else math.inf
-        self._tabular, self._names = any(columns), {"text", *columns} - {""}
+        self._tabular, self._names = any(columns), {*_HEADERS, *columns} - {""}
         self.encodings: dict[Path, str] = {}
 
     def records(self, path: Path) -> Iterator[Record]:
@@ -63,7 +65,7 @@ class Reader:
             elif suffix in (".csv", ".tsv"):
                 yield from table_records(lambda: _unwrapped(lines()), path, self._names)
             elif suffix in JSON or re.match(r'\s*\{"', next(filter(str.strip, lines()), "")):
-                yield from _unwrap(_json_values(text, path), self._names)
+                yield from _unnested(_json_values(text, path), suffix)
             else:
                 yield from table_records(lines, path, self._names) if self._tabular else lines()
 
@@ -114,9 +116,13 @@ def open_arrow(path: Path) -> tuple[Any, Iterable[Any]]:
 
 
 def _unpacked_size(array: Any) -> int:
-    """In bytes. A dictionary's value counts in each row that has it."""
+    """In bytes. A value that is stored once counts in each row that has it."""
     if isinstance(array, pyarrow.StructArray):
         return sum(map(_unpacked_size, array.flatten()))
+    if isinstance(array, pyarrow.MapArray):
+        return _unpacked_size(array.values)
+    if isinstance(array, (pyarrow.StringViewArray, pyarrow.BinaryViewArray)) and len(array):
+        return sum(memoryview(array.buffers()[1]).cast("i")[::4][: len(array)])  # their lengths
     if hasattr(array, "flatten"):  # any kind of list
         return len(array) + _unpacked_size(array.flatten())
     if isinstance(array, pyarrow.DictionaryArray):
@@ -163,23 +169,10 @@ def _json_values(text: TextIO, path: Path) -> Iterator[Any]:
         yield value
 
 
-def _unwrap(values: Iterator[Any], names: set[str]) -> Iterator[Any]:
-    """A lone object may hold the records in a list, by column, or by row number, as pandas does."""
+def _unnested(values: Iterator[Any], suffix: str) -> Iterator[Any]:
     start = list(itertools.islice(values, 2))
-    if len(start) == 1 and isinstance(whole := start[0], dict):
-        parts = {key: part for key, part in whole.items() if isinstance(part, (list, dict))}
-        if {"columns", "data"} <= parts.keys():
-            start = [dict(zip(parts["columns"], row, strict=False)) for row in parts["data"]]
-        elif lists := [
-            p for p in parts.values() if isinstance(p, list) and p and type(p[0]) is dict
-        ]:
-            is_chat = {"role", "from"} & max(lists, key=len)[0].keys()
-            start = start if is_chat else max(lists, key=len)
-        elif parts and all(key.isdecimal() for key in parts):
-            start = list(parts.values())
-        elif parts and not any(key.casefold() in names for key in whole.keys() - parts):
-            columns = (p.values() if isinstance(p, dict) else p for p in parts.values())
-            start = [dict(zip(parts, row, strict=True)) for row in itertools.zip_longest(*columns)]
+    if len(start) == 1 and isinstance(start[0], dict) and suffix not in (".jsonl", ".ndjson"):
+        start = _records_of(start[0])
     for record in itertools.chain(start, values):
         match record:
             case {"paragraphs": [{"context": _, "qas": list()}, *_] as paragraphs}:  # SQuAD
@@ -188,3 +181,19 @@ def _unwrap(values: Iterator[Any], names: set[str]) -> Iterator[Any]:
                         yield {"question": qa.get("question"), "context": paragraph.get("context")}
             case _:
                 yield record
+
+
+def _records_of(whole: Record) -> list[Any]:
+    """A lone object may hold the records in a list, by column, or by row number, as pandas does."""
+    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
+        return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+    if all(key.isdecimal() for key in whole):
+        return list(whole.values())
+    lists = [
+        part for part in whole.values() if type(part) is list and part and type(part[0]) is dict
+    ]
+    if not lists and all(isinstance(part, (list, dict)) for part in whole.values()):
+        columns = (part.values() if isinstance(part, dict) else part for part in whole.values())
+        return [dict(zip(whole, row, strict=True)) for row in itertools.zip_longest(*columns)]
+    holds_records = len(lists) == 1 and {"role", "from"}.isdisjoint(lists[0][0])  # and not turns
+    return lists[0] if holds_records else [whole]

@@ -32,6 +32,7 @@ def table_records(
     start = next(
         i for i, (_, c) in enumerate(sample) if filled[i] == max(filled) or _names(c, known)
     )
+    start += _groups_columns([cells for _, cells in sample[start:]], known)
     first, below = sample[start][1], [cells for _, cells in sample[start + 1 :]]
     names = [str(i + 1) for i in range(max(width, len(first)))]
     if has_header := _is_header(first, below, known):
@@ -80,6 +81,14 @@ def _rows(lines: Iterable[str], dialect: Any, path: Path) -> Iterator[tuple[int,
 
 def _names(cells: list[str], known: set[str]) -> bool:
     return any(cell.strip(' "\n').casefold() in known for cell in cells)
+
+
+def _groups_columns(rows: list[list[str]], known: set[str]) -> bool:
+    """Whether the first row has a spreadsheet's merged cells, above the real header."""
+    if len(rows) < 3 or all(rows[0][1:]) or _names(rows[0], known) or not all(rows[1]):
+        return False
+    is_likely = _names(rows[1], known) or any(map(is_number, rows[2]))
+    return is_likely and _is_header(rows[1], rows[2:], known)
 
 
 def _is_header(first: list[str], below: list[list[str]], known: set[str]) -> bool:

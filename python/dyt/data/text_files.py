@@ -94,7 +94,7 @@ def _joined(messages: Messages) -> str:
 def _tidy(text: str) -> str:
     """Indentation stays. JSON can spell half a surrogate pair, which tokenizers refuse."""
     text = text.encode(errors="replace").decode().replace("\r\n", "\n").replace("\xa0", " ")
-    return unicodedata.normalize("NFC", text).rstrip()
+    return unicodedata.normalize("NFC", text.replace("\0", "")).rstrip()
 
 
 def _conversation(fields: Record, record: Record, where: str) -> Messages:

@@ -79,6 +79,13 @@ FILES = {
     "recurring.csv": "abstract,kind\n" + lines("{},Review", TEXTS),
     "stars.csv": "review,comment\n" + lines("{},{}", range(4), TEXTS),
     "r.tsv": '"text"\t"kind"\n' + lines('"{}"\t"{}"\t"a"', range(4), TEXTS),
+    "merged-cells.csv": "About,,Marks\nn,remark,stars\n" + lines("1,{},5", TEXTS),
+    "padded.jsonl": jsonl({"text": text + "\0"} for text in TEXTS),
+    "map.parquet": arrow(
+        pa.parquet.write_table,
+        text=TEXTS,
+        tags=pa.array([[("a", 1)]] * 4, pa.map_(pa.string(), pa.int8())),
+    ),
     "twice.csv": "".join("n,remark\n" + lines("1,{}", half) for half in (TEXTS[:2], TEXTS[2:])),
 }
 
