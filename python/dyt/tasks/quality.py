@@ -53,13 +53,14 @@ class Quality:
         before, targets = self.comparison.examples, self.task.targets(batch.inputs)
         if targets is not None:
             targets = _on_host(targets.long()) if targets.shape == theirs.scored.shape else None
-        self.comparison.add(*map(_on_host, (ours.values, theirs.values, theirs.scored)), targets)
+        converted, original, scored = map(_on_host, (ours.values, theirs.values, theirs.scored))
+        self.comparison.add(converted, original, scored, targets)
         for texts in zip(ours.texts or (), theirs.texts or (), strict=False):
             self.comparison.add_text(*word_numbers(*texts))
         for row, example in enumerate(batch.examples):
             numbers = zip((ours, theirs), self.comparison.answers(before + row), strict=True)
-            converted, original = (self.task.in_words(batch, row, *each) for each in numbers)
-            self._samples.append(Sample(str(example), original, converted))
+            said, wanted = (self.task.in_words(batch, row, *each) for each in numbers)
+            self._samples.append(Sample(str(example), wanted, said))
         self.examples += batch.examples
 
     @property
