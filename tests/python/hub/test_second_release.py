@@ -1,0 +1,75 @@
+"""What release 158125f stored opens whole, and gives the outputs that it gave then."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from model_zoo import first_tensor
+from safetensors.torch import load_file
+from trained_models import converted, sentences
+
+import dyt
+from dyt.cli import int8_scales
+from dyt.integer.simulation import Simulation
+
+STORED = Path(__file__).parent / "release-158125f"
+OUTPUTS = load_file(STORED / "outputs.safetensors")
+CARRIED = ["carrier-plain", "carrier-wide", "carrier-measuring", "carrier-kept-norm"]
+
+
+def assert_as_stored(model, name):
+    inputs = OUTPUTS["pixel_values" if name == "carrier-wide" else "input_ids"]
+    # A carried scale magnifies rounding, which differs between processors.
+    tolerance = (2e-3 if name.startswith("carrie") else 1e-5) * OUTPUTS[name].abs().max()
+    torch.testing.assert_close(first_tensor(model(inputs)), OUTPUTS[name], rtol=0, atol=tolerance)
+
+
+def read(*path):
+    return json.loads(STORED.joinpath(*path).read_text())
+
+
+@pytest.mark.parametrize("name", [*CARRIED, "curve", "folded", "command", "command-int8"])
+def test_a_folder_opens_and_can_be_saved_again(name, tmp_path):
+    assert read(name, "config.json")["dyt"]["version"] == 3
+    model = dyt.from_pretrained(STORED / name)
+    assert_as_stored(model, name)
+    model.save_pretrained(tmp_path)
+    assert_as_stored(dyt.from_pretrained(tmp_path), name)
+
+
+def test_the_folders_hold_each_form_of_the_carrier():
+    layouts = [read(name, "config.json")["dyt"]["carried"][0]["layout"] for name in CARRIED]
+    streams = [(layout["dtype"], layout["streams"][0]) for layout in layouts]
+    assert [(dtype, stream["measuring"], len(stream["kept"])) for dtype, stream in streams] == [
+        ("float16", False, 0),
+        ("float32", False, 0),
+        ("float32", True, 0),
+        ("float16", False, 1),
+    ]
+
+
+@pytest.mark.parametrize("name", ["carried-pickle", "converted-pickle"])
+def test_a_pickle_runs(name):
+    assert_as_stored(torch.load(STORED / f"{name}.pt", weights_only=False), name)
+
+
+def test_the_int8_scales_are_read_and_fit_their_model():
+    model = dyt.from_pretrained(STORED / "command-int8")
+    scales = int8_scales.load(STORED / "command-int8/int8.json", model)
+    assert {"version": 1, **scales.as_json()}.items() < read("command-int8", "int8.json").items()
+    ids = OUTPUTS["input_ids"]
+    assert Simulation(model, {"input_ids": ids, "attention_mask": ids.sign()}).fits(scales)
+
+
+def test_the_command_goes_on_from_its_folder_and_replaces_only_the_listed_files(tmp_path):
+    assert read("command", "conversion.json")["version"] == 2
+    out = shutil.copytree(STORED / "command-int8", tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    (data := tmp_path / "data.txt").write_text("\n".join(sentences(60)))
+    options = ["--original", STORED / "original", "--data", data, "--steps", 2, "--overwrite"]
+    _, record = converted(STORED / "command", out, *options)
+    assert [run["steps"] for run in record["earlier"]] == [4]
+    assert (out / "notes.txt").read_text() == "mine"
+    assert not (out / "int8.json").exists()
