@@ -9,11 +9,23 @@ from torch.compiler import is_dynamo_compiling
 from dyt._core.layer import add_forward as kernel_add_forward
 from dyt._core.layer import forward as kernel_forward
 from dyt.common.torch_internals import is_watched
+from dyt.ops import node
 from dyt.ops.autograd import DyTFunction, FormulaFunction, SumFunction, suits_a_function
 from dyt.ops.checks import PLAIN_TYPES, check_arguments, check_residual
 from dyt.ops.first_use import trusted, warn_of_formula
 from dyt.ops.formula import Form, formula
-from dyt.ops.node import node_apply as node_apply
+
+
+class _UnloadedNode:
+    """The first test of its truth puts the node in its place, so that later calls pay nothing."""
+
+    def __bool__(self) -> bool:
+        global node_apply
+        node_apply = node.load()
+        return node_apply is not None
+
+
+node_apply: Any = _UnloadedNode()
 
 
 def _eager_formula(form: Form, *inputs: Any) -> Tensor:

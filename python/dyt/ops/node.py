@@ -1,11 +1,12 @@
 """The autograd node in C++, which spares a training step the time of the one in Python.
 
 It depends on torch's C++ ABI, so it is compiled on the user's machine, when they ask for it.
+The file ends in the digest of the rest, since loading a damaged library can kill the process.
 """
 
 import hashlib
 import importlib.util
-import shutil
+import os
 import sys
 import sysconfig
 import tempfile
@@ -20,6 +21,7 @@ from dyt._core.layer import borrowed
 from dyt.common.files import replacing
 
 _NAME = "dyt_node"
+_DIGEST_BYTES = hashlib.sha256().digest_size
 _SOURCES = Path(str(sys.modules["dyt._core"].__file__)).with_name("node")
 
 
@@ -47,24 +49,28 @@ def build() -> Path:
             build_directory=scratch,
         )
         _folder().mkdir(parents=True, exist_ok=True)
+        library = Path(module.__file__).read_bytes()
         with replacing(path()) as draft:
-            shutil.copyfile(module.__file__, draft)
+            draft.write_bytes(library + hashlib.sha256(library).digest())
     return path()
 
 
-def _load() -> Callable[..., Tensor | None] | None:
-    if not (_folder().is_dir() and (file := path()).exists()):
+def load() -> Callable[..., Tensor | None] | None:
+    """The node's function. None if it is not built, or cannot be used."""
+    # Unlike pathlib's, these take a folder that may not be read for an absent one.
+    if not (os.path.isdir(_folder()) and os.path.isfile(file := path())):
         return None
     spec = importlib.util.spec_from_file_location(_NAME, file)
     assert spec is not None
     try:
+        stored = file.read_bytes()
+        if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() != stored[-_DIGEST_BYTES:]:
+            raise ImportError(f"{file} is cut short, damaged or from an earlier release")
         module = importlib.util.module_from_spec(spec)
-    except ImportError as error:
-        warnings.warn(f"{error}; run dyt build-node again", RuntimeWarning, stacklevel=1)
+    except (ImportError, OSError) as error:
+        message = f"{error}. DyT uses the slower node in Python; run dyt build-node again"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
     module.connect(borrowed())
     function: Callable[..., Tensor | None] = module.apply
     return function
-
-
-node_apply = _load()

@@ -21,7 +21,7 @@ def home(tmp_path_factory):
         patch.setenv("TORCH_HOME", str(folder := tmp_path_factory.mktemp("torch")))
         result = CliRunner().invoke(app, ["build-node"])
         assert result.exit_code == 0, result.output
-        patch.setattr(dispatch, "node_apply", node._load())
+        patch.setattr(dispatch, "node_apply", node.load())
         yield folder
 
 
