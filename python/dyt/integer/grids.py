@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization import HistogramObserver
 
 # Functions of one value, and the inputs past which they are nearly constant.
 TABLE_LIMITS = {
@@ -83,6 +82,9 @@ class Grid(nn.Module):
     def _choose(self, seen: Tensor) -> Range:
         if seen.min() == _MASKED:
             return Range.between(-MASK_DEPTH, float(seen.max()))
+        # torch has deprecated it, and only int8 may depend on it.
+        from torch.ao.quantization import HistogramObserver
+
         observer = HistogramObserver()
         observer(seen)
         step, zero = observer.calculate_qparams()
