@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, cast
 import torch
 from torch import Tensor, nn
 
+from dyt.common.hooks import EDIT_HOOKS, LIBRARY_HOOKS
 from dyt.common.torch_internals import BUFFERS, PARAMETERS, metadata_of
 from dyt.ops.alpha_steps import limit_steps
 from dyt.ops.checks import check_squash
@@ -148,6 +149,7 @@ class DyT(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        LIBRARY_HOOKS.install()
         check_squash(squash)
         for name, value in (("init_alpha", init_alpha), ("init_shift", init_shift or 0)):
             if not math.isfinite(value):
@@ -185,6 +187,7 @@ class DyT(nn.Module):
         return {**super().__getstate__(), "eps": float(self.__dict__["eps"])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        EDIT_HOOKS.install()  # In older pickles an edit's mark is a plain True.
         # Older pickles lack these.
         older = {"init_shift": None, "narrows_dtype": False, "memory_format": None}
         super().__setstate__(older | state)

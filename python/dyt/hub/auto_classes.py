@@ -9,6 +9,7 @@ import copy
 import os
 from typing import Any
 
+from dyt.common.hooks import LIBRARY_HOOKS
 from dyt.hub.checkpoint import Checkpoint, library
 from dyt.hub.description import ADVICE, KEY, validate
 from dyt.hub.loading import from_pretrained, read_config
@@ -23,13 +24,14 @@ def target_for(name: str) -> type:
     """What loads a converted model for the Auto class of this name."""
     if not name.startswith("Auto"):
         raise AttributeError(name)
+    LIBRARY_HOOKS.install()
     if name == "AutoConfig":
         return _Config
     return type(name, (_Model,), {"auto_class": getattr(library("transformers"), name)})
 
 
 class _Config(AutoTarget):
-    """Gives the usual config. Reaching it has imported dyt, which a concrete class then needs."""
+    """Gives the usual config. Reaching it has installed the wrapper that a concrete class needs."""
 
     @classmethod
     def from_pretrained(cls, path: Any, **options: Any) -> Any:

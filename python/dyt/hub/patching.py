@@ -1,4 +1,4 @@
-"""Wraps a library's function as soon as that library is imported, without importing it.
+"""Wraps a library's function, once there is a DyT layer and that library is imported.
 
 transformers, diffusers, timm and PEFT offer no hook for saving, and a module does not know the
 model that it is in. So a record can be complete only if it is made inside their own call.
@@ -7,11 +7,14 @@ model that it is in. So a record can be complete only if it is made inside their
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from dyt.common.hooks import LIBRARY_HOOKS
 
 Wrapper = Callable[..., Any]
 
@@ -23,12 +26,18 @@ def wraps_library(module: str, *names: str) -> Callable[[Wrapper], Wrapper]:
 
     def register(wrapper: Wrapper) -> Wrapper:
         for name in names:
-            _WRAPPERS.setdefault(module, {})[name] = wrapper
-            if module in sys.modules:
-                _wrap(sys.modules[module], name, wrapper)
+            LIBRARY_HOOKS.add(_install, module, name, wrapper)
         return wrapper
 
     return register
+
+
+def _install(module: str, name: str, wrapper: Wrapper) -> None:
+    if not _WRAPPERS:
+        sys.meta_path.insert(0, _AfterImport())
+    if sys.modules.get(module):  # import_module waits for a thread that is still importing it.
+        _wrap(importlib.import_module(module), name, wrapper)
+    _WRAPPERS.setdefault(module, {})[name] = wrapper
 
 
 def _wrap(module: ModuleType, name: str, wrapper: Wrapper) -> None:
@@ -48,7 +57,7 @@ def _wrap(module: ModuleType, name: str, wrapper: Wrapper) -> None:
 
 
 class _AfterImport:
-    """An import finder, for libraries that are imported after dyt."""
+    """An import finder, for libraries that are imported after the first layer is made."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -67,6 +76,3 @@ class _AfterImport:
 
             vars(spec.loader)["exec_module"] = execute_and_wrap
         return spec
-
-
-sys.meta_path.insert(0, _AfterImport())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from dyt.common.hooks import EDIT_HOOKS, Mark
 from dyt.common.torch_internals import children_of, on_each_assignment
 
 _MARK = "dyt_added_bias"
@@ -23,14 +24,14 @@ def add_bias(module: nn.Module) -> None:
     """The bias starts at zero."""
     weight = module.get_parameter("weight")
     module.bias = nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad)
-    vars(module)[_MARK] = True
+    vars(module)[_MARK] = Mark()
 
 
 def _pass_on_mark(owner: nn.Module, name: str, new: nn.Module | None) -> None:
     """A layer that takes a marked one's place, as a resized head does, has an added bias too."""
     old = children_of(owner).get(name)
     if old is not None and new is not None and _MARK in vars(old) and takes_bias(new):
-        vars(new)[_MARK] = True
+        vars(new)[_MARK] = Mark()
 
 
-on_each_assignment(_pass_on_mark)
+EDIT_HOOKS.add(on_each_assignment, _pass_on_mark)

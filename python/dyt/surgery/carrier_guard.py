@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from dyt.common.hooks import EDIT_HOOKS
 from dyt.common.torch_internals import (
     children_of,
     forward_hooks_of,
@@ -138,6 +139,7 @@ def _refuse_resizing(*_: Any, **__: Any) -> None:
 
 def guard(model: nn.Module, layout: Layout) -> None:
     """Marks the model as converted, and puts it in eval mode."""
+    EDIT_HOOKS.install()
     watcher = Guard(getattr(torch, layout["dtype"]))
     for stream in layout["streams"]:
         dtype = model.get_parameter(stream["writers"][0]["weight"]).dtype
@@ -219,4 +221,4 @@ def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> None:
         refuse(f"{path} cannot be replaced, or get an adapter")
 
 
-on_each_assignment(_on_assignment)
+EDIT_HOOKS.add(on_each_assignment, _on_assignment)

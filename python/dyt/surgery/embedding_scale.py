@@ -6,6 +6,7 @@ rename the table and break the tie. scaled_tables.py keeps it there when the tab
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core import recipe
+from dyt.common.hooks import EDIT_HOOKS
 from dyt.common.tensors import storage_of
 from dyt.common.torch_internals import children_of, forward_hooks_of
 
@@ -34,11 +36,16 @@ class EmbeddingScale(nn.Module):
 
     def __init__(self, init_scale: float | None, like: Tensor) -> None:
         super().__init__()
+        EDIT_HOOKS.install()
         self.init_scale = init_scale
         dtype = like.dtype if like.is_floating_point() else None
         # FSDP2 rejects a 0-dim parameter.
         self.scale = nn.Parameter(torch.empty(1, device=like.device, dtype=dtype))
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EDIT_HOOKS.install()
+        super().__setstate__(state)
 
     def reset_parameters(self) -> None:
         self.is_pending = self.init_scale is None
@@ -56,7 +63,8 @@ class EmbeddingScale(nn.Module):
         with torch.no_grad():
             table: Any = self.tokens[0].weight
             if not table.is_meta:  # as an offloaded one is
-                start = _start(table.full_tensor() if _is_sharded(table) else table)
+                whole = table.full_tensor() if _is_sharded(table) else table
+                start = torch.ops.dyt.embedding_scale_start(whole)
                 for values in (self.scale, *self._shards):
                     local = values.to_local() if _is_sharded(values) else values  # type: ignore[attr-defined]
                     local.copy_(torch.where(local == 0, start, local))
@@ -101,8 +109,6 @@ def _is_sharded(values: object) -> bool:
     return hasattr(values, "to_local")
 
 
-# An operator, so that a first forward pass under torch.compile needs no graph break.
-@torch.library.custom_op("dyt::embedding_scale_start", mutates_args=())
 def _start(table: Tensor) -> Tensor:
     sample = table[:: max(len(table) // _SAMPLED_ROWS, 1)].float()
     rms = float(sample.square().mean().sqrt().nan_to_num(0, 0))
@@ -111,7 +117,15 @@ def _start(table: Tensor) -> Tensor:
     )
 
 
-_start.register_fake(lambda table: table.new_empty((), dtype=torch.float32))
+@functools.cache  # which keeps the operator alive
+def _define_operator() -> object:
+    """An operator, so that a first forward pass under torch.compile needs no graph break."""
+    operator = torch.library.custom_op("dyt::embedding_scale_start", _start, mutates_args=())
+    operator.register_fake(lambda table: table.new_empty((), dtype=torch.float32))
+    return operator
+
+
+EDIT_HOOKS.add(_define_operator)
 
 
 class ScaleHook:

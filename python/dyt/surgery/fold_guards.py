@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dyt.common.hooks import EDIT_HOOKS, Mark
 from dyt.common.torch_internals import on_each_assignment
 
 _MARK = "dyt_folded"
@@ -22,7 +23,7 @@ _SUCCESSORS = WeakIdKeyDictionary()  # of the parameters that a fold replaced
 
 
 def mark_folded(module: nn.Module) -> None:
-    vars(module)[_MARK] = True
+    vars(module)[_MARK] = Mark()
 
 
 def is_folded(module: nn.Module) -> bool:
@@ -38,7 +39,7 @@ def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> No
         )
 
 
-on_each_assignment(_refuse_adapter)
+EDIT_HOOKS.add(on_each_assignment, _refuse_adapter)
 
 
 def retire(old: Tensor, new: Tensor) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.common.hooks import EDIT_HOOKS
 from dyt.common.torch_internals import children_of, forward_hooks_of, on_each_assignment
 from dyt.layer import DyT
 from dyt.surgery.embedding_scale import ATTRIBUTE, KEY, EmbeddingScale, ScaleHook, hook_of
@@ -196,4 +197,4 @@ def _fill_absent_scales(model: nn.Module, state: dict[str, Tensor], prefix: str,
             state.setdefault(f"{name}.{KEY}", given.get(id(scale), one))
 
 
-on_each_assignment(_on_assignment)
+EDIT_HOOKS.add(on_each_assignment, _on_assignment)

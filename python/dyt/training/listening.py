@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,11 +20,15 @@ _hooks: weakref.WeakValueDictionary[int, Hook] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-# It claims to write to `order`, so that the compiler neither drops nor reorders the calls.
-@torch.library.custom_op("dyt::listen", mutates_args=["order"])
 def _listen(x: Tensor | None, number: Tensor, order: Tensor) -> None:
     if hook := _hooks.get(int(number)):
         hook.hear(x)
+
+
+@functools.cache
+def _define_operator() -> object:
+    """It claims to write to `order`, so that the compiler neither drops nor reorders the calls."""
+    return torch.library.custom_op("dyt::listen", _listen, mutates_args=["order"])
 
 
 class Hook:
@@ -42,7 +47,7 @@ class Hook:
         given = [*args, *kwargs.values()]
         x = given[0] if given and isinstance(given[0], Tensor) else None
         if torch.compiler.is_compiling():
-            _listen(None if x is None else x.detach(), self._number, self._order)
+            torch.ops.dyt.listen(None if x is None else x.detach(), self._number, self._order)
         else:
             self.hear(None if x is None else torch.func.debug_unwrap(x))
 
@@ -58,6 +63,7 @@ class Hook:
 
 def listen(pairs: Sequence[tuple[nn.Module, Listener]]) -> contextlib.ExitStack:
     """Calls each listener before its module runs in training mode, until the result is closed."""
+    _define_operator()
     hooks, order = contextlib.ExitStack(), torch.zeros(1, device="cpu")
     for module, listener in pairs:
         hook = Hook(listener, module, order)
