@@ -11,7 +11,7 @@ from typing import Any
 
 from dyt.common.hooks import LIBRARY_HOOKS
 from dyt.hub.checkpoint import Checkpoint, library
-from dyt.hub.description import ADVICE, KEY, validate
+from dyt.hub.description import ADVICE, KEY, holds_record, validate
 from dyt.hub.loading import from_pretrained, read_config
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import ONLY_ITS_CLASS
@@ -88,6 +88,6 @@ def _is_converted(path: Any, options: dict[str, Any]) -> bool:
         name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options
     }
     try:
-        return KEY in read_config(os.fspath(path), place | {"local_files_only": True})
+        return holds_record(read_config(os.fspath(path), place | {"local_files_only": True}))
     except (OSError, ValueError):
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -21,6 +21,10 @@ from dyt.surgery.scaled_tables import mend_scales
 KEY = "dyt"
 VERSION = 3
 ADVICE = "this model has DyT layers, so load it with dyt.from_pretrained"
+NOTICE_KEY = "dyt_notice"
+# diffusers stops at a method of quantisation that it does not know, and prints it.
+DIFFUSERS_GUARD = "quantization_config"
+_DISPLACED_KEY = "dyt_own_value"  # what the model's own config had under KEY
 
 Record = dict[str, Any]
 
@@ -38,6 +42,41 @@ _LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
     "init_shift": (int, float, type(None)),
     "alpha_step": (int, float, type(None)),
 }
+
+
+def holds_record(settings: Mapping[str, Any]) -> bool:
+    """Whether a config has a record, even a damaged one. Other code uses the key `dyt` too."""
+    guard = settings.get(DIFFUSERS_GUARD)
+    is_guarded = has_notice(settings) or (
+        isinstance(guard, dict) and guard.get("quant_method") == ADVICE
+    )
+    return KEY in settings and (is_guarded or _is_record(settings[KEY]))
+
+
+def has_notice(settings: Mapping[str, Any]) -> bool:
+    """Each release begins its notice alike."""
+    return str(settings.get(NOTICE_KEY)).startswith(ADVICE)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() >= {"version", "layers", "embedding_scales"}
+
+
+def put_record(settings: dict[str, Any], record: Record) -> None:
+    take_record(settings)
+    if KEY in settings:
+        settings[_DISPLACED_KEY] = settings[KEY]
+    settings[KEY] = record
+
+
+def take_record(settings: dict[str, Any]) -> Record | None:
+    """Removes the record from a config, and puts back any value that it displaced."""
+    if not _is_record(settings.get(KEY)):
+        return None
+    record: Record = settings.pop(KEY)
+    if _DISPLACED_KEY in settings:
+        settings[KEY] = settings.pop(_DISPLACED_KEY)
+    return record
 
 
 def describe(model: nn.Module) -> Record | None:

@@ -9,38 +9,43 @@ import torch
 from torch import nn
 
 from dyt.hub.checkpoint import Checkpoint, Stored, library
-from dyt.hub.description import ADVICE, KEY, describe
+from dyt.hub.description import (
+    ADVICE,
+    DIFFUSERS_GUARD,
+    describe,
+    holds_record,
+    put_record,
+    take_record,
+)
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import Restoration, infer_for, located, require_all_weights
-
-# diffusers stops at a method of quantisation that it does not know, and prints it.
-_GUARD = "quantization_config"
 
 
 @wraps_library("diffusers.configuration_utils", "ConfigMixin.to_json_string")
 def _config_text(write: Wrapper, model: Any) -> Any:
     record = describe(model) if isinstance(model, nn.Module) else None
-    if record is None and KEY not in getattr(model, "config", ()):
+    if record is None and not holds_record(getattr(model, "config", {})):
         return write(model)
     settings = _without_marks(json.loads(write(model)))
     if record is not None:
-        guard = {"quant_method": ADVICE, "actual": settings.get(_GUARD)}
-        settings |= {KEY: record, _GUARD: guard}
+        guard = {"quant_method": ADVICE, "actual": settings.get(DIFFUSERS_GUARD)}
+        settings[DIFFUSERS_GUARD] = guard
+        put_record(settings, record)
     return json.dumps(settings, indent=2, sort_keys=True) + "\n"
 
 
 def _without_marks(settings: dict[str, Any]) -> dict[str, Any]:
-    plain = {name: value for name, value in settings.items() if name not in (KEY, _GUARD)}
-    quantisation = settings.get(_GUARD) or {}
+    take_record(plain := dict(settings))
+    quantisation = plain.pop(DIFFUSERS_GUARD, None) or {}
     if quantisation.get("quant_method") == ADVICE:
         quantisation = quantisation.get("actual")
-    return plain | ({_GUARD: quantisation} if quantisation else {})
+    return plain | ({DIFFUSERS_GUARD: quantisation} if quantisation else {})
 
 
 def load(
     checkpoint: Checkpoint, settings: dict[str, Any], model_class: Any, options: dict[str, Any]
 ) -> Any:
-    diffusers, record = library("diffusers"), settings.get(KEY)
+    diffusers, record = library("diffusers"), take_record(settings)
     stored = checkpoint.tensors(
         "diffusion_pytorch_model",
         options.get("variant"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from dyt.hub import diffusers_models, peft_adapters, timm_models, transformers_loading
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, library
-from dyt.hub.description import KEY, validate
+from dyt.hub.description import KEY, holds_record, validate
 
 # These can name a Hub kernel, or a pickle as the weights file.
 _LOADER_KEY = re.compile(
@@ -61,7 +61,7 @@ def from_pretrained(
     if adapter := checkpoint.read_json(peft_adapters.CONFIG):
         checkpoint = peft_adapters.base_of(checkpoint, adapter, options)
     settings = read_config(checkpoint.path, checkpoint.download)
-    if KEY in settings:
+    if holds_record(settings):
         validate(settings[KEY], f"{checkpoint.path}/config.json")
     try:
         if "_diffusers_version" in settings:

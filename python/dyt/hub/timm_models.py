@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
-from dyt.hub.description import KEY, describe
+from dyt.hub.description import describe, put_record, take_record
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import Restoration, infer_for, located, require_all_weights
 from dyt.hub.transformers_saving import guards
@@ -24,7 +24,8 @@ def _save_config(
     **more: Any,
 ) -> Any:
     if record := describe(model):  # transformers reads such a folder too, so it needs the guards.
-        model_config = {**(model_config or {}), KEY: record, **guards({})}
+        model_config = {**(model_config or {}), **guards({})}
+        put_record(model_config, record)
     return save(model, config_path, model_config, *args, **more)
 
 
@@ -38,8 +39,8 @@ def load(checkpoint: Checkpoint, settings: dict[str, Any], options: dict[str, An
     dtype = options.pop("dtype", None)
     options = {name: value for name, value in options.items() if name not in DOWNLOAD_OPTIONS}
     model = library("timm").create_model(f"local-dir:{file.parent}", pretrained=False, **options)
-    if KEY in settings:
-        record = located(settings[KEY], model, str, is_whole=True)
+    if record := take_record(settings):
+        record = located(record, model, str, is_whole=True)
     else:
         stored = {key: Stored(tuple(tensor.shape)) for key, tensor in weights.items()}
         record = infer_for(checkpoint, model, stored)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
-from dyt.hub.description import KEY, Record
+from dyt.hub.description import Record, take_record
 from dyt.hub.peft_adapters import mark_loaded
 from dyt.hub.restoration import ONLY_ITS_CLASS, Restoration, infer_for, located, require_all_weights
 from dyt.hub.transformers_names import (
@@ -37,7 +37,7 @@ def load(
 ) -> Any:
     """`settings` is config.json, without the keys that could make the library run code."""
     require_version_5()
-    record = settings.pop(KEY, None)
+    record = take_record(settings)
     remove_marks(settings)
     stored = checkpoint.tensors("model", options.get("variant"), has_record=record is not None)
     if record is None and not any(key.endswith(".alpha") for key in stored):

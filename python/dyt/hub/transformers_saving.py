@@ -13,7 +13,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.common.files import write_text
-from dyt.hub.description import ADVICE, KEY, describe, names_in, renamed
+from dyt.hub.description import (
+    ADVICE,
+    NOTICE_KEY,
+    describe,
+    has_notice,
+    names_in,
+    put_record,
+    renamed,
+    take_record,
+)
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.peft_adapters import correct_adapters
 from dyt.hub.transformers_names import auto_classes, names_in_file
@@ -28,7 +37,6 @@ def __getattr__(name):
     return target_for(name)
 '''
 _CONFIG_CLASSES = ("PreTrainedConfig", "PretrainedConfig")  # in versions 5 and 4
-_NOTICE_KEY = "dyt_notice"
 _NOTICE = (
     f"{ADVICE}, or with an Auto class and trust_remote_code=True. Both need transformers 5 and "
     "dyt: pip install dyt"
@@ -46,8 +54,8 @@ def guards(aliases: dict[str, str]) -> dict[str, Any]:
     deletes the key itself when it saves. Older versions take it for the number of a layer.
     """
     return {
-        _NOTICE_KEY: _NOTICE,
-        "attribute_map": aliases | {"transformers_weights": _NOTICE_KEY},
+        NOTICE_KEY: _NOTICE,
+        "attribute_map": aliases | {"transformers_weights": NOTICE_KEY},
         "pruned_heads": {_NOTICE: []},
     }
 
@@ -55,9 +63,10 @@ def guards(aliases: dict[str, str]) -> dict[str, Any]:
 def remove_marks(config: Any) -> None:
     """Takes the record and the guards out of a config or its dict, at every depth."""
     settings = config if isinstance(config, dict) else vars(config)
-    if _NOTICE_KEY in settings:
-        for name in (KEY, *guards({})):
+    if has_notice(settings):
+        for name in guards({}):
             settings.pop(name, None)
+    take_record(settings)
     if isinstance(classes := settings.get("auto_map"), dict):
         settings["auto_map"] = {k: v for k, v in classes.items() if not _is_stub(v)}
         if not settings["auto_map"]:
@@ -105,7 +114,7 @@ def _save_model(save: Wrapper, model: Any, *args: Any, **kwargs: Any) -> Any:
 def _save_config(save: Wrapper, config: Any, json_file_path: Any, use_diff: bool = True) -> None:
     owner, renames = _OWNERS.get(config, _NO_OWNER)
     record = None if (model := owner()) is None else describe(model)
-    if record is None and _NOTICE_KEY not in vars(config):
+    if record is None and not has_notice(vars(config)):
         save(config, json_file_path, use_diff)
         return
     settings = json.loads(config.to_json_string(use_diff))
@@ -115,7 +124,7 @@ def _save_config(save: Wrapper, config: Any, json_file_path: Any, use_diff: bool
         if renames:
             record = renamed(record, names_in_file(model, names_in(record)).get)
         _guard(settings, config)
-        settings[KEY] = record
+        put_record(settings, record)
         if names := auto_classes(config):  # A model with code of its own keeps its entries.
             ours = {name: f"{STUB}.{name}" for name in ("AutoConfig", *names)}
             settings["auto_map"] = ours | (settings.get("auto_map") or {})
