@@ -38,6 +38,7 @@ class Stored(NamedTuple):
 class Checkpoint:
     path: str
     download: dict[str, Any]
+    squash: str | None = None  # what the user says of weights that have no record
 
     def fetch(self, name: str) -> Path | None:
         """The local copy of one file. None if there is none, or offline if it is not cached."""

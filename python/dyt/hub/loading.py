@@ -9,6 +9,7 @@ from typing import Any
 from dyt.hub import diffusers_models, peft_adapters, timm_models, transformers_loading
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, library
 from dyt.hub.description import KEY, holds_record, validate
+from dyt.ops.checks import check_squash
 
 # These can name a Hub kernel, or a pickle as the weights file.
 _LOADER_KEY = re.compile(
@@ -21,6 +22,7 @@ def from_pretrained(
     *,
     model_class: type | None = None,
     trust_remote_code: bool = False,
+    squash: str | None = None,
     **options: Any,
 ) -> Any:
     """Loads a saved transformers, diffusers or timm model that has DyT layers.
@@ -35,6 +37,8 @@ def from_pretrained(
         model_class: The class to build: one of your own, an Auto class, one tower, or one with
             another head. By default, the class that was saved.
         trust_remote_code: Whether Python code that comes with the checkpoint may run.
+        squash: The layers' function, such as "tanh", for a checkpoint whose config has no record.
+            The weights do not name it.
         options: Passed to the library's own loader, such as `dtype`, `device_map` or `revision`.
 
     Returns:
@@ -43,7 +47,8 @@ def from_pretrained(
 
     Raises:
         ValueError: The checkpoint is not a DyT model, is damaged, is of a newer version, or lacks
-            weights other than those of a new head.
+            weights other than those of a new head. Also if it has no record and `squash` is not
+            given, or has a record that names another.
         OSError: It cannot be found.
 
     Examples:
@@ -56,6 +61,8 @@ def from_pretrained(
         >>> isinstance(restored.transformer.ln_f, dyt.DyT)
         True
     """
+    if squash is not None:
+        check_squash(squash)
     download = {name: options[name] for name in DOWNLOAD_OPTIONS if name in options}
     checkpoint = Checkpoint(os.fspath(path), download)
     if adapter := checkpoint.read_json(peft_adapters.CONFIG):
@@ -63,6 +70,13 @@ def from_pretrained(
     settings = read_config(checkpoint.path, checkpoint.download)
     if holds_record(settings):
         validate(settings[KEY], f"{checkpoint.path}/config.json")
+        recorded = {layer["squash"] for layer in settings[KEY]["layers"]}
+        if squash is not None and recorded - {squash}:
+            raise ValueError(
+                f"squash is {squash!r}, but the record in {checkpoint.path} has "
+                f"{' and '.join(sorted(recorded))}; leave squash out"
+            )
+    checkpoint.squash = squash
     try:
         if "_diffusers_version" in settings:
             return diffusers_models.load(checkpoint, settings, model_class, options)

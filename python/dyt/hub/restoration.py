@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.checkpoint import Checkpoint, Stored
 from dyt.hub.description import KEY, VERSION, Record, describe, map_strings, names_in, renamed
 from dyt.layer import DyT
+from dyt.ops.formula import SQUASHES
 from dyt.surgery import carried, carrier_guard, embedding_scale
 from dyt.surgery.added_bias import add_bias, takes_bias
 from dyt.surgery.called_norms import has_called_norms, lift_calls, put_back_calls
@@ -51,7 +51,7 @@ def located(
     return renamed(record, paths.get)
 
 
-def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str = "") -> Record:
+def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str) -> Record:
     """A record from the weights alone: a DyT for each norm of `model` that is given an alpha."""
     recognise = Recogniser()
     layers: dict[nn.Module, Record] = {}
@@ -65,7 +65,7 @@ def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str =
         entry = {
             "names": [],
             "shape": shapes.get(f"{name}.weight", norm.shape),
-            "squash": squash or ("erf" if "shift" in has else "tanh"),
+            "squash": squash,
             "weight": "weight" in has,
             "bias": "bias" in has,
             "channels_first": norm.channels_first,
@@ -79,15 +79,16 @@ def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str =
 
 
 def infer_for(checkpoint: Checkpoint, model: nn.Module, stored: Mapping[str, Stored]) -> Record:
-    record = infer(model, {key: tensor.shape for key, tensor in stored.items()})
+    shapes = {key: tensor.shape for key, tensor in stored.items()}
+    record = infer(model, shapes, checkpoint.squash or "")
     if not record["layers"]:
         raise checkpoint.not_converted()
-    squashes = " and ".join(sorted({layer["squash"] for layer in record["layers"]}))
-    warnings.warn(
-        f"{checkpoint.path} has no DyT record, so its layers were rebuilt from the weights, which "
-        f"do not name the squash: {squashes} was assumed",
-        stacklevel=2,
-    )
+    if checkpoint.squash is None:
+        raise ValueError(
+            f"{checkpoint.path} has DyT weights but no record, and weights do not name their "
+            f"squash. Pass squash= to dyt.from_pretrained, as one of {', '.join(SQUASHES)}; then "
+            "save the model, which writes the record"
+        )
     return record
 
 

@@ -180,14 +180,19 @@ def test_missing_alphas_are_an_error_also_beside_an_adapter(saved):
         dyt.from_pretrained(folder)
 
 
-def test_a_layer_that_was_swapped_by_hand_loads_with_or_without_a_record(tmp_path):
+@pytest.mark.parametrize("squash", ["tanh", "erf", "hardtanh"])
+def test_a_layer_that_was_swapped_by_hand_loads_by_its_record_or_a_named_squash(tmp_path, squash):
     model = tiny_llama()
-    model.model.norm = dyt.DyT(32)
+    model.model.norm = dyt.DyT(32, squash=squash)
     as_if_trained(model).save_pretrained(tmp_path)
     assert_same(dyt.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match=f"squash is 'isru', but the record .* has {squash}"):
+        dyt.from_pretrained(tmp_path, squash="isru")
     edit(tmp_path / "config.json", lambda c: {k: v for k, v in c.items() if k != "dyt"})
-    with pytest.warns(UserWarning, match="rebuilt from the weights"):
-        assert_same(dyt.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match=r"no record.*Pass squash="):
+        dyt.from_pretrained(tmp_path)
+    assert_same(dyt.from_pretrained(tmp_path, squash=squash), model)
+    assert_same(t.AutoModelForCausalLM.from_pretrained(tmp_path, squash=squash, **TRUST), model)
 
 
 def test_the_record_has_the_files_names_which_outlast_a_renaming_of_modules(tmp_path):
@@ -225,6 +230,10 @@ def test_a_folder_of_timm_loads(tmp_path):
     model = as_if_trained(dyt.convert(timm.create_model("test_vit")))
     timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
     assert_same(dyt.from_pretrained(tmp_path), model, x=noise(1, 3, 160, 160))
+    edit(tmp_path / "config.json", lambda c: {k: v for k, v in c.items() if k != "dyt"})
+    with pytest.raises(ValueError, match="Pass squash="):
+        dyt.from_pretrained(tmp_path)
+    assert_same(dyt.from_pretrained(tmp_path, squash="tanh"), model, x=noise(1, 3, 160, 160))
 
 
 def test_diffusers_takes_a_variant_and_keeps_its_float32_modules(tmp_path, monkeypatch):
