@@ -3,6 +3,8 @@
 import os
 import sys
 
+from dyt.common.installing import install_advice
+
 
 def main() -> None:
     # Some models, such as Mamba, would fetch a kernel from the Hub as they are built.
@@ -10,7 +12,7 @@ def main() -> None:
     try:
         from dyt.cli import app
     except ModuleNotFoundError as error:
-        sys.exit(f"dyt: {error.name} is missing; the command line needs pip install 'dyt[cli]'")
+        sys.exit(f"dyt: {error.name} is missing; for the command line, {install_advice('cli')}")
     app()
 
 

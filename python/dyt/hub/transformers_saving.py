@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.common.files import write_text
+from dyt.common.installing import install_advice
 from dyt.hub.description import (
     ADVICE,
     NOTICE_KEY,
@@ -39,7 +40,7 @@ def __getattr__(name):
 _CONFIG_CLASSES = ("PreTrainedConfig", "PretrainedConfig")  # in versions 5 and 4
 _NOTICE = (
     f"{ADVICE}, or with an Auto class and trust_remote_code=True. Both need transformers 5 and "
-    "dyt: pip install dyt"
+    f"dyt: {install_advice()}"
 )
 
 # A config does not know its model. Each has a reference to it, and whether keys get renamed.
@@ -118,7 +119,9 @@ def _save_config(save: Wrapper, config: Any, json_file_path: Any, use_diff: bool
         save(config, json_file_path, use_diff)
         return
     settings = json.loads(config.to_json_string(use_diff))
-    if model is not None:
+    if model is None:
+        _guard(settings, config)  # An earlier release's notice may have other advice.
+    else:
         remove_marks(settings)
     if record is not None:
         if renames:

@@ -12,6 +12,7 @@ from torch import nn
 
 from dyt.analysis.batches import check_model
 from dyt.analysis.examples import Example, required_inputs
+from dyt.common.installing import install_advice
 from dyt.onnx.files import staged
 
 __all__ = ["export", "library_path"]
@@ -85,7 +86,7 @@ def export(
     check_model(model)
     for package in ("onnxscript", "onnxruntime"):
         if importlib.util.find_spec(package) is None:
-            raise ImportError(f"exporting needs {package}; install dyt with its extra onnx")
+            raise ImportError(f"exporting needs {package}; {install_advice('onnx')}")
     from dyt.onnx.writing import write
 
     with staged(Path(path)) as draft:
