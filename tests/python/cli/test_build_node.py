@@ -67,3 +67,27 @@ def test_a_new_process_uses_it_and_survives_a_damaged_one(home, tmp_path):
     assert "the node in C++" in good.stdout
     assert "the node in Python" in bad.stdout
     assert "run dyt build-node again" in bad.stderr
+
+
+TRAIN = """
+import torch, dyt
+x = torch.zeros(1, requires_grad=True)
+y = dyt.DyT(1)(x)
+print("CppNode" in y.grad_fn.name(), torch.autograd.grad(y, x)[0].item())
+"""
+
+
+@pytest.mark.parametrize("damage", [None, "cut", "zeroed"])
+def test_the_first_gradient_loads_it_or_warns_and_takes_the_one_in_python(home, tmp_path, damage):
+    stored = bytearray(node.path().read_bytes())
+    if damage == "cut":
+        del stored[len(stored) // 4 :]
+    elif damage == "zeroed":
+        stored[4096:-4096] = bytes(len(stored) - 8192)
+    (tmp_path / "dyt").mkdir()
+    (tmp_path / "dyt" / node.path().name).write_bytes(stored)
+    environment = os.environ | {"TORCH_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", TRAIN]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout == f"{damage is None} 0.5\n"
+    assert ("run dyt build-node again" in done.stderr) == (damage is not None)
