@@ -52,7 +52,7 @@ def apply(
     if plain and (x.is_cpu or (x.is_cuda and trusted(x, form[2]))):
         records = is_grad_enabled()
         if records and node_apply:
-            y = node_apply(x, alpha, weight, bias, shift, form)
+            y: Tensor | None = node_apply(x, alpha, weight, bias, shift, form)
             if y is not None:
                 return y
         y = kernel_forward(x, alpha, weight, bias, shift, form)
