@@ -9,8 +9,9 @@ import copy
 import os
 from typing import Any
 
+from dyt.common.hooks import LIBRARY_HOOKS
 from dyt.hub.checkpoint import Checkpoint, library
-from dyt.hub.description import ADVICE, KEY, validate
+from dyt.hub.description import ADVICE, KEY, holds_record, validate
 from dyt.hub.loading import from_pretrained, read_config
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import ONLY_ITS_CLASS
@@ -23,13 +24,14 @@ def target_for(name: str) -> type:
     """What loads a converted model for the Auto class of this name."""
     if not name.startswith("Auto"):
         raise AttributeError(name)
+    LIBRARY_HOOKS.install()
     if name == "AutoConfig":
         return _Config
     return type(name, (_Model,), {"auto_class": getattr(library("transformers"), name)})
 
 
 class _Config(AutoTarget):
-    """Gives the usual config. Reaching it has imported dyt, which a concrete class then needs."""
+    """Gives the usual config. Reaching it has installed the wrapper that a concrete class needs."""
 
     @classmethod
     def from_pretrained(cls, path: Any, **options: Any) -> Any:
@@ -86,6 +88,6 @@ def _is_converted(path: Any, options: dict[str, Any]) -> bool:
         name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options
     }
     try:
-        return KEY in read_config(os.fspath(path), place | {"local_files_only": True})
+        return holds_record(read_config(os.fspath(path), place | {"local_files_only": True}))
     except (OSError, ValueError):
         return False
