@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dyt.data.decoding import open_text
-from dyt.data.files import DataError, find_files
+from dyt.data.files import DataError, survey
 from dyt.data.media_files import read_clip
 
 WINDOW = 64  # bytes of text in one example
@@ -111,7 +111,8 @@ def spoken_digits(path: Path) -> Corpus:
             _unpack(path, Path(folder))
             return spoken_digits(Path(folder))
     parts: dict[bool, list[tuple[Tensor, int]]] = {False: [], True: []}
-    for file in sorted(find_files(path, "audio"), key=lambda file: file.name):
+    files = (file for file, why_skipped in survey(path, "audio").items() if not why_skipped)
+    for file in sorted(files, key=lambda file: file.name):
         if not (match := _DIGIT_NAME.fullmatch(file.stem)):
             raise DataError(f"{file.name} is not named DIGIT_SPEAKER_INDEX, as in 7_a_12.wav")
         clip = torch.from_numpy(read_clip(file, 0, RATE))[:CLIP]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import typer
 
+from dyt.common.installing import install_advice
 from dyt.common.tables import printable
 
 USE_PYTHON = "load it yourself, and use dyt.probe, dyt.calibrate and dyt.distill"
@@ -54,7 +55,7 @@ def _explain(error: Exception) -> str:
         return problem
     if isinstance(error, ModuleNotFoundError) and error.name:
         # transformers brings typer along, so the command can start without the rest of its extra.
-        return f"{error.name} is missing; run pip install 'dyt[cli]', or install that package"
+        return f"{error.name} is missing; install it, or {install_advice('cli')}"
     if isinstance(error, OSError) and error.strerror and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, (ValueError, OSError, FloatingPointError)):

@@ -38,7 +38,7 @@ def info() -> None:
         ("threads", f"{torch.get_num_threads()} (PyTorch's own)"),
         (
             "autograd",
-            "the node in C++" if node.node_apply else "the node in Python; see build-node",
+            "the node in C++" if node.load() else "the node in Python; see build-node",
         ),
         ("cuda build", cuda_architectures() or "none"),
         ("cuda path", _cuda_status()),

@@ -24,6 +24,7 @@ from dyt.cli.memory import require_memory
 from dyt.cli.source import Source, fingerprint, load_weights
 from dyt.data.example import TextColumns
 from dyt.hub.loading import without_loader_keys
+from dyt.hub.record import holds_record
 from dyt.hub.transformers_names import class_named
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Processing
@@ -145,7 +146,7 @@ def load_reading(name: str) -> tuple[str, Any, TextColumns]:
 
 def is_converted(name: str, revision: str | None = None) -> bool:
     with _explained(name):
-        return "dyt" in _settings(Source(name, revision))
+        return holds_record(_settings(Source(name, revision)))
 
 
 @contextlib.contextmanager

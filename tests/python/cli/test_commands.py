@@ -15,7 +15,6 @@ from trained_models import Stack, batches, build, command, converted, error_line
 import dyt
 from dyt.cli.convert.steps import Conversion
 from dyt.post_training import timing
-from dyt.post_training.quality import best, compare
 from dyt.report.page import write_report
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -13,14 +13,16 @@ from dyt.__main__ import main
 def test_without_the_extra_the_command_says_how_to_add_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "typer", None)
     monkeypatch.delitem(sys.modules, "dyt.cli")
-    with pytest.raises(SystemExit, match=r"typer is missing.*pip install 'dyt\[cli\]'"):
+    with pytest.raises(SystemExit, match=r"typer is missing.*pip install '\.\[cli\]'"):
         main()
 
 
 def test_with_part_of_the_extra_it_says_the_same(monkeypatch):
     monkeypatch.setitem(sys.modules, "filelock", None)
     monkeypatch.delitem(sys.modules, "dyt.cli.workspace", raising=False)
-    assert "filelock is missing; run pip install 'dyt[cli]'" in error_line(command("probe", "./x"))
+    assert "filelock is missing; install it, or run pip install '.[cli]'" in error_line(
+        command("probe", "./x")
+    )
 
 
 def test_bench_names_a_missing_folder_and_an_option_that_would_do_nothing(tmp_path):

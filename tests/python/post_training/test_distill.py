@@ -7,7 +7,6 @@ from trained_models import Stack, batches, build
 
 import dyt
 from dyt.post_training.distillation import Distiller
-from dyt.post_training.quality import compare, verdict
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import typer
 from dyt.cli import options
 from dyt.cli.errors import CommandError, one_line_errors
 from dyt.cli.verdicts import exit_if_poor, sample_lines, stress_table, verdict_lines
+from dyt.common.installing import install_advice
 from dyt.common.tables import Table, printable
 from dyt.onnx import library_path
 from dyt.onnx.files import is_ours, staged, weights_of
@@ -62,7 +63,7 @@ def export(
         for package in ("onnx", "onnxruntime", "onnxscript"):
             if importlib.util.find_spec(package) is None:
                 raise CommandError(
-                    f"{package} is missing; exporting needs pip install 'dyt[cli,onnx]'"
+                    f"{package} is missing; to export, {install_advice('cli', 'onnx')}"
                 )
         if fused and int8:
             raise CommandError("pass --fused or --int8, not both; an int8 file is standard ONNX")

@@ -17,7 +17,7 @@ from dyt.cli.memory import require_memory
 from dyt.cli.progress import stage
 from dyt.cli.quiet import quiet_exporter
 from dyt.hub.loading import read_config
-from dyt.hub.record import KEY
+from dyt.hub.record import holds_record
 from dyt.onnx.writing import write
 
 _USE_PYTHON = "load it with dyt.from_pretrained, and pass inputs of your own to dyt.onnx.export"
@@ -31,7 +31,7 @@ def weight_bytes(folder: Path) -> int:
         problem = "has no config.json" if folder.is_dir() else "is not a folder"
         raise CommandError(f"{folder} {problem}; pass one that dyt convert wrote")
     settings = read_config(str(folder), {})
-    if KEY not in settings:
+    if not holds_record(settings):
         raise CommandError(f"{folder} is not a converted model; run dyt convert on it first")
     if "_diffusers_version" in settings:
         raise CommandError(f"{folder} is a diffusers model; {_USE_PYTHON}")
