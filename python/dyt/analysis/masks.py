@@ -52,6 +52,11 @@ class Masks(dict[str, Tensor]):
                     found[layout] = flags
         return found
 
+    def of_encoder(self, batch: Batch) -> set[str]:
+        """The masks of an input that stands beside a decoder's, and so has a stream of its own."""
+        names = (name for name in self if name not in _DECODER_MASKS and _decoder_inputs(batch))
+        return {name for name in names if any(key in batch for key in PADDING_MASKS[name][1])}
+
     def adds_tokens(self, layout: Layout, shape: Shape) -> bool:
         is_longer = shape[layout.positions] > self[layout.mask].shape[-1]
         return is_longer and layout.form in ("start", "end")
@@ -93,10 +98,15 @@ class Masks(dict[str, Tensor]):
         return None
 
 
+def _decoder_inputs(batch: Batch) -> list[str]:
+    keys = (key for name in _DECODER_MASKS for key in PADDING_MASKS[name][1])
+    return [key for key in keys if isinstance(batch.get(key), Tensor)]
+
+
 def real_outputs(model: nn.Module, batch: Batch, shape: Shape) -> Tensor | None:
     """Flags for the tokens of a model's output, which are its decoder's if it has one."""
     masks = Masks(model, batch)
-    decodes = any(key in batch for name in _DECODER_MASKS for key in PADDING_MASKS[name][1]) or (
+    decodes = bool(_decoder_inputs(batch)) or (
         "labels" in batch and getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     )
     fitting = {
@@ -123,6 +133,12 @@ def with_other_padding(batch: Batch, masks: dict[str, Tensor], sequence_first: b
                     changed[key] = _refilled(x, mask.to(x.device))
                     break
     return changed
+
+
+def with_other_target(batch: Batch) -> Batch:
+    """The batch with other values in all of its decoder's input."""
+    inputs = {key: batch[key] for key in _decoder_inputs(batch)}
+    return {**batch, **{k: _refilled(x, torch.zeros_like(x).bool()) for k, x in inputs.items()}}
 
 
 def _refilled(x: Tensor, real: Tensor) -> Tensor:

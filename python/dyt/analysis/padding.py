@@ -25,7 +25,14 @@ from dyt.analysis.batches import (
     token_rows,
     watching,
 )
-from dyt.analysis.masks import Layout, Masks, Shape, with_other_padding, without_masks
+from dyt.analysis.masks import (
+    Layout,
+    Masks,
+    Shape,
+    with_other_padding,
+    with_other_target,
+    without_masks,
+)
 
 # Gives a flag for each token of a call, flattened, or None if all are real.
 RealTokens = Callable[[Call, Shape], Tensor | None]
@@ -172,23 +179,37 @@ class _Measurement:
             return None
         return self._change(call, self._after, anywhere=len(shape) == 1) == 0
 
+    def _foreign_masks(self) -> dict[Call, set[str]]:
+        """An encoder's padding may leak into its decoder, whose tokens are real all the same."""
+        if names := self.masks.of_encoder(self._batch):
+            with contextlib.suppress(Exception):  # The model may read its target's ids.
+                after = self._sketches(with_other_target(self._batch))
+                return {call: names for call in self.shapes if self._change(call, after).any()}
+        return {}
+
     def verdicts(self) -> dict[Call, _Verdict]:
         layouts_of = functools.cache(self.masks.layouts)
         unmasked = functools.cache(lambda: self._sketches(without_masks(self._other, self.masks)))
         verdicts: dict[Call, _Verdict] = {}
         latest: dict[Shape, list[Layout]] = {}
         latest_zeroed: dict[Shape, list[Layout]] = {}
-        reads_padding = False
+        reads_padding, foreign = False, self._foreign_masks()
         for call, shape in self.shapes.items():
-            change, layouts = self._change(call, self._after), layouts_of(shape)
+            change = self._change(call, self._after)
+            layouts = {
+                k: v for k, v in layouts_of(shape).items() if k.mask not in foreign.get(call, ())
+            }
             found = _best(layouts, change)
             plain = {k: v for k, v in layouts.items() if not self.masks.adds_tokens(k, shape)}
             if plain and not found:
                 # A model that zeroes its padding, as XLM does, shows it once the mask is gone.
-                if found := _best(plain, self._change(call, unmasked())):
+                if found := _best(plain, bare := self._change(call, unmasked())):
                     latest_zeroed[shape] = found
+                elif not (change.any() or bare.any()):  # Another stream of this shape begins.
+                    latest[shape] = latest_zeroed[shape] = []
                 # The contrast fades with depth.
-                found = found or (latest if change.any() else latest_zeroed).get(shape, [])
+                earlier = (latest if change.any() else latest_zeroed).get(shape, [])
+                found = found or [layout for layout in earlier if layout in layouts]
             if found:
                 latest[shape] = found
             elif len(shape) > 1:

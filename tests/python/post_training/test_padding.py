@@ -82,6 +82,49 @@ def test_as_many_examples_as_positions(batch_first):
     assert dyt.probe(layer, [batch])[0].std == pytest.approx(x[~padding].std().item(), rel=0.01)
 
 
+def translation(source, target, batch_first):
+    """With no mask for the memory, so that the source's padding leaks into the decoder."""
+    torch.manual_seed(0)
+    model = nn.Transformer(16, 2, 2, 2, 16, batch_first=batch_first).eval()
+    batch = {}
+    for name, real in (("src", source), ("tgt", target)):
+        x = torch.randn(len(source), 8, 16)
+        batch[name] = x if batch_first else x.transpose(0, 1)
+        if real:
+            batch[f"{name}_key_padding_mask"] = tokens(real, 8)["attention_mask"] == 0
+    return model, batch
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("target", [None, [8, 8, 8, 8], [8, 3, 5, 6]])
+@pytest.mark.parametrize("source", [[2, 2, 3, 1], [1, 7, 7, 7]])
+def test_a_source_and_a_target_of_one_length_keep_their_own_masks(source, target, batch_first):
+    model, batch = translation(source, target, batch_first)
+    assert counts(model, [batch], "encoder.") == {sum(source)}
+    assert counts(model, [batch], "decoder.") == {sum(target or [32])}
+
+
+def test_a_target_by_another_name_does_not_get_the_sources_mask():
+    class Renamed(nn.Transformer):
+        def forward(self, src, answer, src_key_padding_mask):
+            return super().forward(src, answer, src_key_padding_mask=src_key_padding_mask)
+
+    model, batch = translation([2, 2, 3, 1], None, batch_first=True)
+    model.__class__, batch["answer"] = Renamed, batch.pop("tgt")
+    assert counts(model, [batch], "decoder.") == {32}
+
+
+def test_a_decoder_is_fitted_as_it_is_alone_on_the_encoders_output():
+    model, batch = translation([2, 2, 3, 1], None, batch_first=True)
+    memory = model.encoder(batch["src"], src_key_padding_mask=batch["src_key_padding_mask"])
+    inputs = {"tgt": batch["tgt"], "memory": memory.detach()}
+    alone = dyt.calibrate(copy.deepcopy(model.decoder), [inputs], method="curve")
+    model.encoder.use_nested_tensor = False  # which would zero the memory's padding
+    dyt.calibrate(model, [batch], method="curve", keep="encoder")
+    torch.testing.assert_close(model.decoder.state_dict(), alone.state_dict(), rtol=1e-3, atol=1e-3)
+
+
 def test_an_expert_sees_the_real_tokens_that_were_sent_to_it():
     mask = tokens([3, 12, 7, 1])["attention_mask"]
     data = [batch | {"attention_mask": mask} for batch in batches(3)]
