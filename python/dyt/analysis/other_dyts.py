@@ -1,167 +1,225 @@
-"""Recognises other people's DyT modules by running a copy, whatever their class and their names."""
+"""Recognises other people's DyT modules by the operations of their `forward`, not by its values.
+
+Values cannot show a clamp that they do not reach, or a branch that they do not take.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from dyt.analysis.recognition import on_a_side_bench, randomised_copy
-from dyt.common.dtypes import HALF_DTYPES
-from dyt.common.torch_internals import TorchDispatchMode, name_of
-from dyt.ops.formula import formula
+from dyt.analysis.guards import Proxy, Trace
+from dyt.common.dtypes import mixes
+from dyt.common.torch_internals import unseen
+from dyt.ops.checks import PLAIN_TYPES
 
-_SQUASHES = {"tanh", "erf", "hardtanh"}
-_ARITHMETIC = {"mul", "add", "addcmul"}
-_MOVES = {
-    *("alias", "clone", "detach", "expand", "permute", "select", "slice", "squeeze", "t"),
-    *("transpose", "unsqueeze", "view", "_unsafe_view", "_to_copy"),
+_SQUASHES = ("tanh", "erf", "hardtanh")
+_FUNCTIONS = {
+    **{getattr(torch, name): name for name in ("tanh", "erf", "mul", "add", "addcmul")},
+    nn.functional.tanh: "tanh",
+    nn.functional.hardtanh: "hardtanh",
+    torch.special.erf: "erf",
 }
-_ROLES = ("alpha", "weight", "bias", "shift")
-_DTYPES = (torch.float32, *HALF_DTYPES, torch.float64)
+_CASTS = ("to", "type_as", "float", "double")
+_VIEWS = ("__getitem__", "view", "reshape", "unsqueeze")
+_MOVES = ("permute", "transpose", "movedim")
+_DYT = re.compile(rf"mul (add )?({'|'.join(_SQUASHES)})( mul)?( add)?")
+_OTHER_VALUES = "its values or gradients are not those of weight * tanh(alpha * x) + bias"
 _MOST_OTHER_AXES, _STAND_IN_WIDTH = 4, 12
 
-
-class Match(NamedTuple):
-    """What a module computes."""
-
-    squash: str
-    names: tuple[str | None, ...]  # of its alpha, weight, bias and shift
-    shape: tuple[int, ...]  # empty if it takes any width
-    layouts: dict[int, tuple[bool, ...]]  # by the input's rank: each channels_first that it takes
-    dtypes: dict[tuple[torch.dtype, torch.dtype], torch.dtype]  # of x and alpha, to that of y
+Place = tuple[
+    tuple[int, int], ...
+]  # the axes of x along which a parameter varies, with their sizes
 
 
-class _Operations(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
+@dataclass(frozen=True)
+class _Term:
+    """A tensor in `forward`: a view of a parameter, or x after some steps."""
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        self.names.append(name_of(func))
-        return func(*args, **(kwargs or {}))
+    source: Proxy
+    like: Tensor  # of its dtype and rank; for a parameter, of its shape too
+    axes: tuple[int, ...] | None = None  # of x, in their present order; None for a parameter
+    steps: tuple[tuple[str, Proxy | None, Place], ...] = ()
 
 
-def recognise(module: nn.Module) -> Match | str | None:
-    """The match; or why the module is only nearly a DyT; or None if it is nothing like one."""
-    with on_a_side_bench():
-        twin = _Twin(module)
-        if not twin.values:
-            return None
-        probes = [(first, x) for first, x in twin.probes() if twin.run(x) is not None]
-        if not probes:
-            return None
-        x = probes[0][1]
-        names, before = twin.operations(x), twin.settings()
-        if not (squashes := _SQUASHES.intersection(names)):
-            return None
-        if others := sorted(set(names) - squashes - _ARITHMETIC - _MOVES):
-            return f"it also calls {', '.join(others)}"
-        if twin.operations(x) != names or twin.settings() != before:
-            return "it changes from one call to the next"
-        return twin.match(min(squashes), probes)
+class DyTTrace(Trace):
+    """Follows `kind.forward(module, x)`. It reads no tensor's values, and changes nothing.
 
+    Attributes:
+        refusal: Why this call is not a DyT's, or None.
+        result: An expression for `guard`: alpha, weight, bias, shift, the form, y's dtype, and
+            whether weight and bias have the form's shape. It is empty after a refusal.
+    """
 
-class _Twin:
-    """A copy with random values in float64, negative ones too."""
+    def __init__(self, kind: type[nn.Module], module: nn.Module, x: Tensor) -> None:
+        super().__init__(module, x)
+        self._terms: dict[int, _Term] = {}  # by the proxy's id
+        self._x, given = x, self.arguments[1]
+        self.result: tuple[Any, ...] = ("()",)
+        with unseen(), self.following():
+            if self.read("{}.is_nested", given):
+                self.refuse("its input is nested")
+            rank = self.read("{}.ndim", given)
+            like = torch.empty([1] * rank, dtype=self._dtype(given), device="cpu")
+            self._terms[id(given)] = _Term(given, like, tuple(range(rank)))
+            y = self.call(self.read("{}.forward", kind), *self.arguments)
+            self._conclude(self._term(y))
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = randomised_copy(module)
-        tensors = itertools.chain(module.named_parameters(), module.named_buffers())
-        self.values = {name: _random(*tensor.shape) for name, tensor in tensors}
-        largest = max(self.values.values(), key=Tensor.numel, default=torch.empty(()))
-        self._shape = tuple(size for size in largest.shape if size > 1)
-
-    def probes(self) -> Iterator[tuple[bool, Tensor]]:
-        """With channels last and first. No other axis is as long as one of the channels'."""
-        shape = self._shape or (_STAND_IN_WIDTH,)
-        sizes = [size for size in (2, 3, 5, 4, 7, 6, 9, 8) if size not in shape]
-        for count in range(_MOST_OTHER_AXES + 1):
-            yield False, _random(*sizes[:count], *shape)
-            if count > 1 and len(self._shape) == 1:
-                yield True, _random(sizes[0], *shape, *sizes[1:count])
-
-    def run(self, x: Tensor, values: dict[str, Tensor] | None = None) -> Tensor | None:
-        with contextlib.suppress(Exception):  # Arbitrary code, on a guessed input.
-            y = functional_call(self._module, values or self.values, (given := x.clone(),))
-            if isinstance(y, Tensor) and y.shape == x.shape and torch.equal(given, x):
-                return y
-        return None
-
-    def operations(self, x: Tensor) -> list[str]:
-        """In training and in eval mode."""
-        seen = _Operations()
-        with seen, contextlib.suppress(Exception):
-            for is_training in (True, False):
-                functional_call(self._module.train(is_training), self.values, (x.clone(),))
-        return seen.names
-
-    def settings(self) -> str:
-        return repr([vars(each) for each in self._module.modules()])
-
-    def match(self, squash: str, probes: list[tuple[bool, Tensor]]) -> Match | str:
-        scalars = [name for name, values in self.values.items() if values.numel() == 1]
-        vectors = [name for name in self.values if name not in scalars]
-        if not scalars:
-            return "it has no alpha of one value, as a parameter or a buffer"
-        if len(scalars) > 2 or len(vectors) > 2:
-            return f"it has more than an alpha, a weight, a bias and a shift: {[*self.values]}"
-        orders = (itertools.permutations([*each, None, None][:2]) for each in (scalars, vectors))
-        for (alpha, shift), (weight, bias) in itertools.product(*orders):
-            names = (alpha, weight, bias, shift)
-            if alpha and (fits := [p for p in probes if self._computes(squash, names, *p)]):
-                ranks = itertools.groupby(fits, lambda probe: probe[1].dim())
-                layouts = {rank: tuple(first for first, _ in group) for rank, group in ranks}
-                # Where it does something else with a layout, a square input could mean either.
-                for first, x in probes:
-                    if first not in layouts.get(x.dim(), ()):
-                        layouts.pop(x.dim(), None)
-                if layouts:
-                    return Match(squash, names, self._shape, layouts, self._dtypes(fits[0][1]))
-        return f"its values or gradients are not those of weight * {squash}(alpha * x) + bias"
-
-    @torch.enable_grad()
-    def _computes(self, squash: str, names: tuple[str | None, ...], first: bool, x: Tensor) -> bool:
-        if any(
-            values.numel() not in (1, math.prod(self._shape)) for values in self.values.values()
+    def operate(self, name: str, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            not any(isinstance(self.value(each), Tensor) for each in (proxy, *args))
+            or name == "call"
         ):
-            return False
-        values = {name: each.clone().requires_grad_() for name, each in self.values.items()}
-        inputs, dy = [x.clone().requires_grad_(), *values.values()], _random(*x.shape)
-        operands: Any = [
-            name and values[name].reshape(self._shape if role in ("weight", "bias") else ())
-            for role, name in zip(_ROLES, names, strict=True)
-        ]
-        ours = formula(inputs[0], *operands, (self._shape, first, squash))  # type: ignore[call-arg]
-        wanted = [ours, *torch.autograd.grad(ours, inputs, dy)]
-        for is_training in (True, False):
-            self._module.train(is_training)
-            if (y := self.run(inputs[0], values)) is None or not y.requires_grad:
-                return False
-            found = [y, *torch.autograd.grad(y, inputs, dy, materialize_grads=True)]
-            # The module may round to float32 on the way.
-            if any((a - b).norm() > 1e-5 * b.norm() for a, b in zip(found, wanted, strict=True)):
-                return False
-        return True
+            return super().operate(name, proxy, *args, **kwargs)
+        if name == "getattribute":
+            return self._attribute(proxy, *args)
+        names = {"rmul": "mul", "radd": "add", "getitem": "__getitem__"}
+        return self._compute(names.get(name, name), proxy, *args)
 
-    def _dtypes(self, x: Tensor) -> dict[tuple[torch.dtype, torch.dtype], torch.dtype]:
-        """Eager code widens a 16-bit input beside float32 weights, where a norm does not."""
-        found = {}
-        for theirs, own in itertools.product(_DTYPES, repeat=2):
-            y = self.run(x.to(theirs), {name: each.to(own) for name, each in self.values.items()})
-            if y is not None and y.dtype in (theirs, torch.promote_types(theirs, own)):
-                found[theirs, own] = y.dtype
-        return found
+    def call(self, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        if self.value(proxy) in _FUNCTIONS:
+            return self._compute(_FUNCTIONS[self.pin(proxy)], *args, **kwargs)
+        return super().call(proxy, *args, **kwargs)
+
+    def _attribute(self, proxy: Proxy, name: str) -> Any:
+        term = self._term(proxy)
+        if name in ("dtype", "ndim", "dim"):
+            return (lambda: term.like.ndim) if name == "dim" else getattr(term.like, name)
+        if name == "shape":
+            return self.read("{}.shape", proxy)
+        if name == "size":
+            shape = self.read("{}.shape", proxy)
+            return lambda dim=None: shape if dim is None else shape[dim]
+        if not callable(getattr(Tensor, name, None)):
+            self.refuse(f"it also reads a tensor's {name}")
+        return lambda *args, **kwargs: self._compute(name, proxy, *args, **kwargs)
+
+    def _dtype(self, proxy: Proxy) -> Any:
+        """Also requires the device of x."""
+        tensor = self.value(proxy)
+        self.read("{}.is_cpu" if self._x.is_cpu else "{}.device", proxy)
+        dtype = self.read("{}.dtype", proxy)
+        if (
+            type(tensor) not in PLAIN_TYPES
+            or tensor.device != self._x.device
+            or not dtype.is_floating_point
+        ):
+            self.refuse("its tensors are not plain ones of floats, on one device")
+        return dtype
+
+    def _term(self, proxy: Any) -> _Term:
+        if id(proxy) not in self._terms:
+            if not isinstance(tensor := self.value(proxy), Tensor):
+                self.refuse(_OTHER_VALUES)
+            self.read("{}.shape == {}", proxy, tensor.shape)
+            like = torch.empty(tensor.shape, dtype=self._dtype(proxy), device="cpu")
+            self._terms[id(proxy)] = _Term(proxy, like)
+        return self._terms[id(proxy)]
+
+    def _compute(self, name: str, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Proxy:
+        term = self._term(proxy)
+        if name in _CASTS:
+            term = self._cast(term, name, *args, *kwargs.values())
+        elif name in _VIEWS and term.axes is None:
+            view = getattr(term.like, name)(*args, **kwargs)
+            is_whole = view.is_contiguous() and view.numel() == term.like.numel()
+            if not is_whole or (view.data_ptr(), view.dtype) != (
+                term.like.data_ptr(),
+                term.like.dtype,
+            ):
+                self.refuse(_OTHER_VALUES)
+            term = replace(term, like=view)
+        elif name in _MOVES and term.axes is not None:
+            # Each axis is as long as its number.
+            moved = getattr(torch.empty(term.axes, device="cpu"), name)(*args, **kwargs)
+            term = replace(term, axes=tuple(moved.shape))
+        elif name in _SQUASHES and not kwargs and args in ((), (-1, 1)):
+            term = replace(term, steps=(*term.steps, (name, None, ())))
+        elif name in ("mul", "add") and not kwargs:
+            term = self._combine(name, term, *map(self._term, args))
+        elif name == "addcmul" and not kwargs:
+            term = self._combine("add", term, self._combine("mul", *map(self._term, args)))
+        else:
+            self.refuse(f"it also calls {name}")
+        if term.axes is None and term.steps:
+            self.refuse(_OTHER_VALUES)
+        self._terms[id(result := self.proxy(term.like))] = term
+        return result
+
+    def _cast(self, term: _Term, name: str, *args: Any) -> _Term:
+        (target,) = args or ({"float": torch.float32, "double": torch.float64}[name],)
+        dtype = target if type(target) is torch.dtype else self._term(target).like.dtype
+        if torch.promote_types(dtype, self._x.dtype) != dtype:
+            self.refuse(f"it rounds to {dtype}")
+        return replace(term, like=term.like.to(dtype))
+
+    def _combine(self, name: str, *terms: _Term) -> _Term:
+        term, other = sorted(terms, key=lambda each: each.axes is None)
+        if term.axes is None or other.axes is not None or other.like.ndim > len(term.axes):
+            self.refuse(_OTHER_VALUES)
+        sizes = zip(term.axes[len(term.axes) - other.like.ndim :], other.like.shape, strict=True)
+        step = (name, other.source, tuple((axis, size) for axis, size in sizes if size != 1))
+        like = term.like.to(torch.result_type(term.like, other.like))
+        return replace(term, like=like, steps=(*term.steps, step))
+
+    def _conclude(self, y: _Term) -> None:
+        found = _DYT.fullmatch(" ".join(name for name, _, _ in y.steps))
+        if not found or y.axes != tuple(range(self._x.ndim)):
+            self.refuse(_OTHER_VALUES)
+        middle = 2 if found[1] else 1
+        inner, outer = y.steps[:middle], y.steps[middle + 1 :]
+        if any(place for _, _, place in inner):
+            self.refuse("it has no alpha of one value, as a parameter or a buffer")
+        places = {place for _, _, place in outer}
+        rank = self._x.ndim
+        place = min(places) if places else ((rank - 1, self.read("{}.shape[-1]", y.source)),)
+        axes, shape = tuple(axis for axis, _ in place), tuple(size for _, size in place)
+        is_last = axes == tuple(range(rank - len(axes), rank))
+        if len(places) > 1 or not axes or not (is_last or axes == tuple(range(1, 1 + len(axes)))):
+            self.refuse("its weight and bias do not lie along the channels")
+        if any(self.read("{}.shape[{}]", y.source, axis) != size for axis, size in place):
+            self.refuse("its input has another width")
+        dtypes = {self.value(source).dtype for _, source, _ in (*inner, *outer)}
+        if len(dtypes) > 1 or not mixes(y.like.dtype, *dtypes):
+            self.refuse("the kernel does not mix its dtypes")
+
+        scalars, vectors = ({name: source for name, source, _ in part} for part in (inner, outer))
+        operands = (scalars["mul"], vectors.get("mul"), vectors.get("add"), scalars.get("add"))
+        is_flat = all(self.value(source).shape == shape for source in vectors.values())
+        form = (shape, not is_last, found[2])
+        self.result = ("{}, {}, {}, {}, {}, {}, {}", *operands, form, y.like.dtype, is_flat)
 
 
-def _random(*sizes: int) -> Tensor:
-    signs = 1 - 2 * torch.randint(2, sizes, dtype=torch.float64)
-    return signs * (0.3 + torch.rand(sizes, dtype=torch.float64))
+def recognise(module: nn.Module) -> bool | str:
+    """Whether it is a DyT on some input; or why it is only nearly one."""
+    traces = []
+    for x in _probes(module):
+        traces.append(trace := DyTTrace(type(module), module, x))
+        if trace.refusal is None:
+            return True
+    forwards = (vars(kind).get("forward") for part in module.modules() for kind in type(part).mro())
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in filter(None, forwards))
+    names = set().union(*(code.co_names for code in codes if code), *(t.names for t in traces))
+    if not traces or names.isdisjoint(_SQUASHES):
+        return False
+    # The input that got furthest suits the module best.
+    return str(max(traces, key=lambda trace: len(trace.lines)).refusal)
+
+
+def _probes(module: nn.Module) -> Iterator[Tensor]:
+    """Inputs of each rank, with channels last and first."""
+    if tensors := [*module.parameters(), *module.buffers()]:
+        largest = max(tensors, key=Tensor.numel)
+        shape = [size for size in largest.shape if size > 1] or [_STAND_IN_WIDTH]
+        empty = functools.partial(torch.empty, dtype=largest.dtype, device=largest.device)
+        for count in range(_MOST_OTHER_AXES + 1):
+            yield empty(*[2] * count, *shape)
+            if count > 1:
+                yield empty(2, *shape, *[2] * (count - 1))

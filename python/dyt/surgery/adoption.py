@@ -2,30 +2,34 @@
 
 Each module gets a subclass with another `forward`, and so keeps its parameters, attributes and
 hooks. It is pickled as its own class, so that the file opens without dyt.
+
+A call goes to the kernel only behind a guard, which reads all that the module's own `forward`
+would read, and finds it as it was in a trace that showed a DyT.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from dyt.analysis.checking import Trial, require, rounding_error, trials_for
 from dyt.analysis.examples import Example, keyword_inputs
-from dyt.analysis.other_dyts import Match, recognise
-from dyt.analysis.recognition import could_be_norm, fingerprint
+from dyt.analysis.other_dyts import DyTTrace, recognise
+from dyt.analysis.recognition import could_be_norm
 from dyt.analysis.snapshot import all_or_nothing
-from dyt.common.dtypes import mixes
 from dyt.common.tables import Table
-from dyt.common.torch_internals import PARAMETERS, forward_hooks_of, forward_pre_hooks_of
+from dyt.common.torch_internals import is_tracing
 from dyt.layer import DyT
+from dyt.ops.checks import PLAIN_TYPES
 from dyt.ops.dispatch import apply
 
-_BASE, _MATCH = "_dyt_adopted_from", "_dyt_match"
+_BASE, _GUARDS = "_dyt_adopted_from", "_dyt_guards"
+_MOST_GUARDS = 16  # for one module; further kinds of call go to its own forward
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,11 +50,11 @@ class Adoption:
 def adopt(model: nn.Module, example_inputs: Example | None = None) -> Adoption:
     """Runs a model's own DyT modules on dyt's kernel, in place.
 
-    A module is taken if its values and gradients are those of `weight * squash(alpha * x + shift)
-    + bias`, with tanh, erf or hardtanh, whatever its class and the names of its parameters. It
-    stays the same object, with the same parameters under the same keys, so optimizers and
-    checkpoints go on working. Its own `forward` still gets any call that the kernel would answer
-    otherwise, and all calls once you change one of its settings.
+    A module is taken if its `forward` computes `weight * squash(alpha * x + shift) + bias` and
+    nothing else, with tanh, erf or hardtanh, whatever its class and the names of its parameters.
+    It stays the same object, with the same parameters under the same keys, so optimizers and
+    checkpoints go on working. Its own `forward` still gets any call in which it would compute
+    something else, as on another branch or after an edit.
 
     Args:
         model: Any module, or such a layer itself.
@@ -79,45 +83,30 @@ def adopt(model: nn.Module, example_inputs: Example | None = None) -> Adoption:
     """
     example = keyword_inputs(model, example_inputs)
     found = _survey(model)
-    matches = {name: match for name, match in found.items() if isinstance(match, Match)}
-    trials = trials_for(model, model, example) if example is not None and matches else []
+    adopted = tuple(name for name, reason in found.items() if reason is None)
+    trials = trials_for(model, model, example) if example is not None and adopted else []
     with all_or_nothing(model):
-        for name, match in matches.items():
-            module = model.get_submodule(name)
-            vars(module)[_MATCH] = match
-            base: Any = getattr(module, _BASE, type(module))
-            module.__class__ = _subclass(base)
+        for module in map(model.get_submodule, adopted):
+            if not hasattr(module, _BASE):
+                kind: Any = type(module)
+                module.__class__ = _subclass(kind)
         require(trials, functools.partial(_judge, model), "adopting")
-    return Adoption(tuple(matches), {k: v for k, v in found.items() if isinstance(v, str)})
+    return Adoption(adopted, {name: reason for name, reason in found.items() if reason})
 
 
-def _survey(model: nn.Module) -> dict[str, Match | str]:
-    """The innermost modules that are a DyT, or nearly one."""
-    known: dict[Hashable, Match | str | None] = {}
-    found: dict[str, Match | str] = {}
+def _survey(model: nn.Module) -> dict[str, str | None]:
+    """The innermost modules that are a DyT, and with a reason those that are nearly one."""
+    found: dict[str, str | None] = {}
     taken: set[nn.Module] = {module for module in model.modules() if isinstance(module, DyT)}
     for name, module in reversed(list(model.named_modules())):
-        if hasattr(module, _BASE):
-            result: Match | str | None = vars(module)[_MATCH]
-        elif taken.isdisjoint(module.modules()) and could_be_norm(module):
-            if (key := fingerprint(module)) not in known:
-                known[key] = recognise(module)
-            result = known[key] and (_obstacle(module) or known[key])
-        else:
+        if not (taken.isdisjoint(module.modules()) and could_be_norm(module)):
             continue
-        if result:
-            found[name] = result
+        if result := hasattr(module, _BASE) or recognise(module):
+            if "forward" in vars(module) and not hasattr(module, _BASE):
+                result = "its forward has been replaced; adopt it before other tools wrap it"
+            found[name] = result if isinstance(result, str) else None
             taken.add(module)
     return dict(reversed(found.items()))
-
-
-def _obstacle(module: nn.Module) -> str | None:
-    if "forward" in vars(module):
-        return "its forward has been replaced; adopt it before other tools wrap it"
-    parts = [part for part in module.modules() if part is not module]
-    if any(forward_hooks_of(part) or forward_pre_hooks_of(part) for part in parts):
-        return "a part of it has a hook, which would no longer run"
-    return None
 
 
 def _judge(model: nn.Module, trial: Trial) -> str | None:
@@ -131,20 +120,16 @@ def _judge(model: nn.Module, trial: Trial) -> str | None:
 def _subclass(base: Any) -> Any:
     @functools.wraps(base.forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        y = _on_our_kernel(module, args[0]) if is_plain else None
-        return base.forward(module, *args, **kwargs) if y is None else y
-
-    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-        old = vars(module).get(name, value)
-        is_setting = isinstance(old, (bool, int, float, str, tuple, type(None)))
-        is_new_tensor = old is None and isinstance(value, Tensor)
-        if name != "training" and name[0] != "_" and is_setting and (is_new_tensor or old != value):
-            object.__setattr__(module, "__class__", base)  # It may compute something else now.
-        base.__setattr__(module, name, value)
+        is_plain = len(args) == 1 and not kwargs and type(args[0]) in PLAIN_TYPES
+        # A compiler fuses the module's own operations, and has guards of its own.
+        if is_plain and not is_dynamo_compiling() and not is_tracing():
+            y = _on_our_kernel(base, module, args[0])
+            if y is not None:
+                return y
+        return base.forward(module, *args, **kwargs)
 
     def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
-        state = {key: value for key, value in module.__getstate__().items() if key != _MATCH}
+        state = {key: value for key, value in module.__getstate__().items() if key != _GUARDS}
         return object.__new__, (base,), state
 
     def deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -152,59 +137,36 @@ def _subclass(base: Any) -> Any:
         twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
         return twin
 
-    members: dict[str, Any] = {
-        "forward": forward,
-        "__setattr__": set_attribute,
-        "__reduce_ex__": reduce,
-    }
+    members: dict[str, Any] = {"forward": forward, "__reduce_ex__": reduce}
     members["__deepcopy__"] = getattr(base, "__deepcopy__", deep_copy)
     naming = {"__module__": base.__module__, "__qualname__": base.__qualname__, _BASE: base}
     return type(base)(base.__name__, (base,), members | naming)
 
 
-def _on_our_kernel(module: nn.Module, x: Tensor) -> Tensor | None:
-    """None for an input on which the module is not known to be a DyT."""
+def _on_our_kernel(base: Any, module: nn.Module, x: Tensor) -> Tensor | None:
+    """None for a call in which the module is not known to be a DyT."""
     # This is written for its overhead, which is as much as a small call's arithmetic.
-    squash, names, shape, layouts, dtypes = module.__dict__[_MATCH]
-    own = module.__dict__[PARAMETERS]
-    found = []
-    for name in names:  # A comprehension would be one more call.
-        found.append(name and (own[name] if name in own else _tensor(module, name)))
-    alpha, weight, bias, shift = found
-    given, real, sizes = x.dtype, alpha.dtype, None if x.is_nested else x.shape
-    dtype = dtypes.get((given, real))
-    if dtype is None or sizes is None or not (dtype is real or mixes(dtype, real)):
-        return None
-    is_on_cpu = x.is_cpu
-    for other in found:
-        if other is not None and not (
-            other.dtype is real and (other.is_cpu if is_on_cpu else other.device == x.device)
-        ):
+    guards = module.__dict__.get(_GUARDS, ())
+    for guard in guards:
+        if (found := guard(module, x)) is not None:
+            break
+    else:
+        # No guard is ever dropped, so that a checkpoint's second pass goes the way of its first.
+        if len(guards) == _MOST_GUARDS:
             return None
-    first = None
-    for layout in layouts.get(len(sizes), ()):
-        start = 1 if layout else len(sizes) - len(shape)
-        if sizes[start : start + len(shape)] == shape:
-            if first is not None:
-                return None
-            first = layout
-    if first is None:
+        trace = DyTTrace(base, module, x)
+        module.__dict__[_GUARDS] = (*guards, guard := trace.guard(*trace.result))
+        found = guard(module, x)
+    if not found:
         return None
-    if weight is not None and weight.dim() != len(shape):
-        weight = weight.reshape(shape)
-    if bias is not None and bias.dim() != len(shape):
-        bias = bias.reshape(shape)
-    form = (shape or (sizes[-1],), first, squash)
-    x = x if given is dtype else x.to(dtype)
+    alpha, weight, bias, shift, form, dtype, is_flat = found
+    shape, first, _ = form
+    if not is_flat:
+        weight, bias = (each if each is None else each.reshape(shape) for each in (weight, bias))
+    x = x if x.dtype is dtype else x.to(dtype)
     # Eager code keeps its input's order in memory, and what follows may count on that.
     if x.is_contiguous() or (first and x.movedim(1, -1).is_contiguous()):
         return apply(x, alpha, weight, bias, shift, form)
     if x.dim() > 2 + len(shape[1:]) and not first and x.transpose(-3, -2).is_contiguous():
         return apply(x.transpose(-3, -2), alpha, weight, bias, shift, form).transpose(-3, -2)
     return None
-
-
-def _tensor(module: nn.Module, path: str) -> Any:
-    for name in path.split("."):
-        module = getattr(module, name)
-    return module
