@@ -19,13 +19,18 @@ from dyt.analysis.measuring import Pass, amplification, input_sizes, varies
 from dyt.analysis.norms import NOT_RUN, Norm, Survey, survey
 from dyt.analysis.selection import Alpha, Selection, check_alpha, chosen_alpha, select
 from dyt.analysis.snapshot import Snapshot, leaving_no_mark
-from dyt.layer import DyT
 from dyt.ops.checks import check_squash
 from dyt.surgery.called_norms import lift_calls
 from dyt.surgery.scaled_parameters import Place
 from dyt.training.calls import CALLS, require_replaceable
 from dyt.training.cautions import language_cautions, name_some, post_norm_cautions
-from dyt.training.embeddings import added_positions, embedding_tables, table_rms
+from dyt.training.embeddings import (
+    added_positions,
+    embedding_tables,
+    gets_first_dyt,
+    scalable_groups,
+    table_rms,
+)
 from dyt.training.installing import install, set_scales
 from dyt.training.plans import Plan, Row
 
@@ -173,7 +178,8 @@ class _Planner:
         self._model, self._found, self._reasons, self._recipe = model, found, reasons, recipe
         self.taken = [norm for norm in found.norms if reasons[norm] is None]
         self._chosen = {norm: chosen_alpha(alpha, norm) for norm in self.taken}
-        self._tables = embedding_tables(found)
+        groups = list(scalable_groups(found))
+        self._tables = embedding_tables(groups)
         self._table_rms = table_rms(model, self._tables[0]) if self._tables else 0.0
         self._sizes: dict[str, float] = {}
         self._passes: Sequence[Pass] = []
@@ -182,12 +188,14 @@ class _Planner:
         self.warnings: list[str] = []
         if any(map(self._reads_tokens, self.taken)):
             scale = core.stream_scale(recipe, self._stream(reads_tokens=True))
-            # Under "auto" even a scale of 1 is added, so that no value decides the model's keys.
-            if recipe != "vision" and not any(isinstance(m, DyT) for m in model.modules()):
+            if recipe != "vision":
+                taken = {norm.module for norm in self.taken}
+                groups = [group for group in groups if gets_first_dyt(group, found, taken)]
                 names = {module: name for name, module in model.named_modules()}
+                # Under "auto" even a scale of 1 is added, so that no value decides the keys.
                 start = None if recipe == "auto" and not self._table_rms else scale
-                self._scales = {names[table]: start for table in self._tables}
-                self._parameter_scales = dict.fromkeys(added_positions(model, found), start)
+                self._scales = {names[table]: start for table in embedding_tables(groups)}
+                self._parameter_scales = dict.fromkeys(added_positions(model, groups), start)
             self.warnings += language_cautions(
                 has_global_alpha=isinstance(alpha, (int, float))
                 or (recipe, alpha) == ("vision", None),

@@ -74,6 +74,45 @@ def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choice):
     assert f"auto chose {choice.split()[0]}" in str(plan)
 
 
+def stream_starts(model):
+    """What the first block of each stack is handed."""
+    seen = []
+    for blocks in (m for m in model.modules() if isinstance(m, nn.ModuleList)):
+        blocks[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].std().item()))
+    extra = {"decoder_input_ids": tokens()} if model.config.is_encoder_decoder else {}
+    model(tokens(), **extra)
+    return seen
+
+
+@pytest.mark.parametrize("recipe", ["auto", "llm"])
+@pytest.mark.parametrize(("name", "role"), [("qwen3", "query_key"), ("olmo2", "branch_output")])
+def test_norms_off_the_stream_bring_no_embedding_scale(name, role, recipe):
+    model, wanted = TEXT_MODELS[name].build(), stream_starts(TEXT_MODELS[name].build())
+    dyt.convert(model, tokens(), recipe, include=role, exclude=lambda norm: norm.role != role)
+    assert any(isinstance(module, dyt.DyT) for module in model.modules())
+    assert stream_starts(model) == wanted
+    assert stream_starts(dyt.restart(model, tokens(), recipe)) == wanted
+
+
+def test_the_scale_comes_with_the_first_norm_on_the_stream_and_only_once():
+    model, [before] = TEXT_MODELS["qwen3"].build(), stream_starts(TEXT_MODELS["qwen3"].build())
+    dyt.convert(
+        model, recipe="llm", include="query_key", exclude=["attention", "feed_forward", "final"]
+    )
+    dyt.convert(model, recipe="llm", exclude="final")
+    assert not dyt.plan(model, recipe="llm").embedding_scales
+    assert stream_starts(model) == [pytest.approx(before * 32**0.5)]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(("kept", "other"), [("encoder", "decoder"), ("decoder", "encoder")])
+def test_a_stack_that_keeps_its_norms_keeps_its_embeddings(kept, other, attention):
+    model = TEXT_MODELS["mbart"].build()
+    model.set_attn_implementation(attention)
+    scaled = dyt.plan(model, exclude=f"*.{kept}").embedding_scales
+    assert {name.split(".")[1] for name in scaled} == {other}
+
+
 def test_each_tower_of_clip_gets_its_own_recipe():
     plan = dyt.plan(SIGNAL_MODELS["clip"].build())
     weights = {row.name.split(".")[0]: row.weight for row in plan if row.role == "attention"}
