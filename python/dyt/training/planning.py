@@ -220,9 +220,9 @@ class _Planner:
         ]
         chosen = [row for row in rows if self._chosen.get(row.norm) is not None]
         choices = [core.choose(stream) for stream in streams.values() if self._recipe == "auto"]
-        notes = [f"auto chose {name}: {reason}." for name, reason in choices]
+        notes = [f"auto chose these values because {reason}." for _, reason in choices]
         return Plan(
-            " and ".join(name for name, _ in choices) or self._recipe,
+            self._recipe,
             tuple(rows),
             self._scales,
             self._parameter_scales,

@@ -31,7 +31,7 @@ class Row:
 class Plan:
     """The result of `dyt.plan`. It iterates over one row a norm, and prints as a table."""
 
-    recipe: str  # for "auto", what it chose
+    recipe: str  # as `recipe=` takes it
     rows: tuple[Row, ...]
     embedding_scales: dict[str, float | None]  # by table; None leaves it to the first pass
     parameter_scales: dict[Place, float | None]  # for positions that no table's lookup gives

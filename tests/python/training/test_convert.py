@@ -114,7 +114,7 @@ def test_the_plan_prints_a_row_for_each_norm():
 def test_conversion_logs_what_auto_chose(caplog):
     with caplog.at_level(logging.INFO, logger="dyt"):
         dyt.convert(tiny_llama())
-    assert "auto chose llm" in caplog.text
+    assert "recipe auto. auto chose these values because the input is a sequence" in caplog.text
 
 
 @pytest.mark.parametrize(

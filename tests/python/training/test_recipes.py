@@ -1,6 +1,7 @@
 """Starting values, the embedding scale, and the warnings of known failures."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -56,22 +57,31 @@ def test_init_alpha_names_a_bad_argument(arguments, error, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "choice"),
+    ("name", "choices"),
     [
-        ("gpt2", "llm"),
-        ("bert", "llm"),
-        ("vit", "vision"),
-        ("wav2vec2", "vision"),
-        ("dit", "vision"),
-        ("clip", "llm and vision"),
-        ("whisper", "llm and vision"),
+        ("gpt2", ["is"]),
+        ("bert", ["is"]),
+        ("vit", ["is not"]),
+        ("wav2vec2", ["is not"]),
+        ("dit", ["is not"]),
+        ("clip", ["is", "is not"]),
+        ("whisper", ["is", "is not"]),
     ],
 )
-def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choice):
+def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choices):
     specimen = (TEXT_MODELS | SIGNAL_MODELS)[name]
     plan = dyt.plan(specimen.build(), specimen.example)
-    assert plan.recipe == choice
-    assert f"auto chose {choice.split()[0]}" in str(plan)
+    assert plan.recipe == "auto"
+    assert re.findall("the input (is|is not) a sequence of tokens", str(plan)) == choices
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "llm"}, {"recipe": "llm-low-attention"}])
+@pytest.mark.parametrize("name", ["gpt2", "vit", "clip"])
+def test_the_recipe_that_a_plan_prints_gives_that_plan(name, options):
+    model = (TEXT_MODELS | SIGNAL_MODELS)[name].build()
+    printed = str(dyt.plan(model, **options))
+    [recipe] = re.findall(r"Recipe: (.*)\.", printed)
+    assert str(dyt.plan(model, recipe=recipe)) == printed
 
 
 def stream_starts(model):
