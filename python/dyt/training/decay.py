@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
 
+from dyt.hub.patching import wraps_library
 from dyt.layer import DyT
 from dyt.surgery.embedding_scale import EmbeddingScale
 
@@ -68,10 +70,22 @@ def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     ]
 
 
-def exempt_from_decay(trainer: Trainer) -> Trainer:
-    """Turns off weight decay for DyT's parameters in a transformers `Trainer`.
+def _without_added(names: list[str], model: nn.Module) -> list[str]:
+    added = tuple(f"{name}." if name else "" for name in added_modules(model))
+    return [name for name in names if not name.startswith(added)]
 
-    The Trainer goes by class and name, so it would decay alpha and weight in GPT-2 and others.
+
+@wraps_library("transformers.trainer", "Trainer.get_decay_parameter_names")
+def _decayed_names(usual: Callable[..., list[str]], trainer: Any, model: nn.Module) -> list[str]:
+    """The Trainer spares norms by their class and name, and would miss the DyTs in GPT-2."""
+    return _without_added(usual(trainer, model), model)
+
+
+def exempt_from_decay(trainer: Trainer) -> Trainer:
+    """Turns off weight decay for DyT's parameters in a subclass of transformers' `Trainer`.
+
+    Only one that writes its own `get_decay_parameter_names` needs it. Any other `Trainer` spares
+    them already.
 
     Args:
         trainer: A `Trainer` that has not built its optimizer yet.
@@ -100,10 +114,5 @@ def exempt_from_decay(trainer: Trainer) -> Trainer:
             "the trainer already has an optimizer; call this before train(), or build that "
             "optimizer from dyt.param_groups"
         )
-
-    def decayed_names(model: nn.Module) -> list[str]:
-        added = tuple(f"{name}." for name in added_modules(model))
-        return [name for name in usual(model) if not name.startswith(added)]
-
-    vars(trainer)["get_decay_parameter_names"] = decayed_names
+    vars(trainer)["get_decay_parameter_names"] = lambda model: _without_added(usual(model), model)
     return trainer

@@ -41,7 +41,7 @@ _MESSAGES = {
     "is initialised after dyt.convert; call dyt.restart(model)",
     "not_in_optimizer": "is missing from the optimizer and will never move; build the optimizer "
     "after converting and sharding",
-    "decayed": "has weight decay; use dyt.param_groups, or dyt.exempt_from_decay with a Trainer",
+    "decayed": "has weight decay; build the optimizer from dyt.param_groups",
     "low_precision": "has a 16-bit alpha (bfloat16 or float16), in which an optimizer step rounds "
     "to nothing; keep the parameters in float32 and train under autocast",
     "not_synchronised": "was added after DDP or FSDP was built, so the ranks will drift apart; "

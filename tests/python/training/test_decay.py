@@ -40,8 +40,16 @@ def test_bad_arguments_are_named():
         dyt.exempt_from_decay(dyt.DyT(4))
 
 
-@pytest.mark.parametrize("is_exempt", [False, True])
-def test_one_line_keeps_a_real_trainer_from_decaying_dyt(is_exempt, tmp_path):
+class OwnRule(transformers.Trainer):
+    def get_decay_parameter_names(self, model):
+        return [name for name, _ in model.named_parameters()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_called"), [(transformers.Trainer, False), (OwnRule, False), (OwnRule, True)]
+)
+def test_a_trainer_decays_dyt_only_by_a_rule_of_the_users(kind, is_called, tmp_path):
+    is_exempt = is_called or kind is not OwnRule
     model = dyt.convert(TEXT_MODELS["gpt2"].build())
     rate, decay, steps = 1e-4, 1000.0, 3  # each step decays by a tenth, and learns next to nothing
     arguments = transformers.TrainingArguments(
@@ -54,8 +62,8 @@ def test_one_line_keeps_a_real_trainer_from_decaying_dyt(is_exempt, tmp_path):
         report_to=[],
     )
     data = [{"input_ids": row, "labels": row} for row in tokens()]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data)
-    if is_exempt:
+    trainer = kind(model, arguments, train_dataset=data)
+    if is_called:
         dyt.exempt_from_decay(trainer)
     matrix = model.transformer.h[0].mlp.c_fc.weight
     before = matrix.norm().item()
