@@ -1,6 +1,7 @@
 """Starting values, the embedding scale, and the warnings of known failures."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -56,22 +57,70 @@ def test_init_alpha_names_a_bad_argument(arguments, error, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "choice"),
+    ("name", "choices"),
     [
-        ("gpt2", "llm"),
-        ("bert", "llm"),
-        ("vit", "vision"),
-        ("wav2vec2", "vision"),
-        ("dit", "vision"),
-        ("clip", "llm and vision"),
-        ("whisper", "llm and vision"),
+        ("gpt2", ["is"]),
+        ("bert", ["is"]),
+        ("vit", ["is not"]),
+        ("wav2vec2", ["is not"]),
+        ("dit", ["is not"]),
+        ("clip", ["is", "is not"]),
+        ("whisper", ["is", "is not"]),
     ],
 )
-def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choice):
+def test_auto_chooses_by_what_the_model_reads_and_says_so(name, choices):
     specimen = (TEXT_MODELS | SIGNAL_MODELS)[name]
     plan = dyt.plan(specimen.build(), specimen.example)
-    assert plan.recipe == choice
-    assert f"auto chose {choice.split()[0]}" in str(plan)
+    assert plan.recipe == "auto"
+    assert re.findall("the input (is|is not) a sequence of tokens", str(plan)) == choices
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "llm"}, {"recipe": "llm-low-attention"}])
+@pytest.mark.parametrize("name", ["gpt2", "vit", "clip"])
+def test_the_recipe_that_a_plan_prints_gives_that_plan(name, options):
+    model = (TEXT_MODELS | SIGNAL_MODELS)[name].build()
+    printed = str(dyt.plan(model, **options))
+    [recipe] = re.findall(r"Recipe: (.*)\.", printed)
+    assert str(dyt.plan(model, recipe=recipe)) == printed
+
+
+def stream_starts(model):
+    """What the first block of each stack is handed."""
+    seen = []
+    for blocks in (m for m in model.modules() if isinstance(m, nn.ModuleList)):
+        blocks[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].std().item()))
+    extra = {"decoder_input_ids": tokens()} if model.config.is_encoder_decoder else {}
+    model(tokens(), **extra)
+    return seen
+
+
+@pytest.mark.parametrize("recipe", ["auto", "llm"])
+@pytest.mark.parametrize(("name", "role"), [("qwen3", "query_key"), ("olmo2", "branch_output")])
+def test_norms_off_the_stream_bring_no_embedding_scale(name, role, recipe):
+    model, wanted = TEXT_MODELS[name].build(), stream_starts(TEXT_MODELS[name].build())
+    dyt.convert(model, tokens(), recipe, include=role, exclude=lambda norm: norm.role != role)
+    assert any(isinstance(module, dyt.DyT) for module in model.modules())
+    assert stream_starts(model) == wanted
+    assert stream_starts(dyt.restart(model, tokens(), recipe)) == wanted
+
+
+def test_the_scale_comes_with_the_first_norm_on_the_stream_and_only_once():
+    model, [before] = TEXT_MODELS["qwen3"].build(), stream_starts(TEXT_MODELS["qwen3"].build())
+    dyt.convert(
+        model, recipe="llm", include="query_key", exclude=["attention", "feed_forward", "final"]
+    )
+    dyt.convert(model, recipe="llm", exclude="final")
+    assert not dyt.plan(model, recipe="llm").embedding_scales
+    assert stream_starts(model) == [pytest.approx(before * 32**0.5)]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(("kept", "other"), [("encoder", "decoder"), ("decoder", "encoder")])
+def test_a_stack_that_keeps_its_norms_keeps_its_embeddings(kept, other, attention):
+    model = TEXT_MODELS["mbart"].build()
+    model.set_attn_implementation(attention)
+    scaled = dyt.plan(model, exclude=f"*.{kept}").embedding_scales
+    assert {name.split(".")[1] for name in scaled} == {other}
 
 
 def test_each_tower_of_clip_gets_its_own_recipe():
