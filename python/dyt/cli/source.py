@@ -100,5 +100,5 @@ def _some(keys: list[str]) -> str:
 def fingerprint(model: nn.Module, random: Collection[str] = ()) -> str:
     """Of the values alone, since transformers renames modules between its releases."""
     values = (p.detach().contiguous() for key, p in model.named_parameters() if key not in random)
-    digests = sorted(hashlib.sha256(value.numpy().data).digest() for value in values)
+    digests = sorted(hashlib.sha256(value.cpu().numpy().data).digest() for value in values)
     return "sha256:" + hashlib.sha256(b"".join(digests)).hexdigest()
