@@ -101,7 +101,7 @@ def watching(
 ) -> Iterator[None]:
     """Hooks for one forward pass. `see` gets each input, and `replace` each input and output.
 
-    They sit out any other pass that is watched meanwhile: inside this one, or on another thread.
+    They sit out any other pass that is watched meanwhile: inside this one, or while it is paused.
     """
     counts: Counter[nn.Module] = Counter()
 

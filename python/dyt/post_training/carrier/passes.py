@@ -55,7 +55,7 @@ class Stop:
 
 
 class Passes:
-    """One pass for each sample. They run in turn, each on a thread of its own."""
+    """One pass for each sample. They run in turn."""
 
     def __init__(
         self, model: nn.Module, stream: Stream, samples: Sequence[Sample], skips_kept: bool = False
