@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+
+_FACTORIES = {
+    *(torch.tensor, torch.as_tensor, torch.empty, torch.zeros, torch.ones, torch.full, torch.eye),
+    *(torch.arange, torch.linspace, torch.logspace),
+    *(torch.rand, torch.randn, torch.randint, torch.randperm),
+}
 
 
 @contextlib.contextmanager
@@ -49,3 +58,28 @@ def unfused() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def ignoring_default_device() -> Iterator[None]:
+    """For public calls: a tensor that dyt makes without naming a device is on the CPU.
+
+    The user's model, data loader and callbacks keep the default device, as they may rely on it.
+    """
+    is_cpu = torch.get_default_device().type == "cpu"
+    with contextlib.nullcontext() if is_cpu else _OwnTensorsOnCpu():
+        yield
+
+
+class _OwnTensorsOnCpu(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and kwargs.get("device") is None:
+            caller = sys._getframe(1)
+            while caller.f_code.co_name == "__torch_function__" and caller.f_back:  # other modes
+                caller = caller.f_back
+            if caller.f_globals.get("__name__", "").startswith("dyt."):
+                kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **kwargs)

@@ -18,6 +18,7 @@ from dyt.analysis.examples import Example, keyword_inputs
 from dyt.analysis.findings import Product
 from dyt.analysis.regions import Region
 from dyt.analysis.snapshot import all_or_nothing
+from dyt.common.modes import ignoring_default_device
 from dyt.common.tensors import Model
 from dyt.folding.observing import observe
 from dyt.folding.planning import NOTHING_TO_MOVE, FoldRow, check_foldable, decide, owner
@@ -30,6 +31,7 @@ from dyt.surgery.fold_guards import mark_folded, retire
 _log = logging.getLogger("dyt")
 
 
+@ignoring_default_device()
 def fold(model: Model, example_inputs: Example | None = None) -> Model:
     """Moves each DyT's weight and bias into the linear layers after it, in place.
 
@@ -91,7 +93,7 @@ def fold(model: Model, example_inputs: Example | None = None) -> Model:
         warnings.warn(
             f"no DyT could be folded ({first.name or 'the model'}: {first.reason}). "
             "dyt.plan_fold lists them all",
-            stacklevel=2,
+            stacklevel=3,  # past the decorator
         )
     _log.info("%s", planned)
     return model

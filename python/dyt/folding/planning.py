@@ -14,6 +14,7 @@ from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import NOT_RUN
 from dyt.analysis.parents import weight_reader
 from dyt.analysis.regions import Region, is_ordinary, whole
+from dyt.common.modes import ignoring_default_device
 from dyt.common.tables import Table
 from dyt.common.torch_internals import (
     children_of,
@@ -66,6 +67,7 @@ class FoldPlan:
         )
 
 
+@ignoring_default_device()
 def plan_fold(model: nn.Module, example_inputs: Example | None = None) -> FoldPlan:
     """Lists the DyT layers that `dyt.fold` would fold, and why the others would stay.
 

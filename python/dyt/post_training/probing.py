@@ -26,6 +26,7 @@ from dyt.analysis.batches import (
 )
 from dyt.analysis.norms import Norm, find_norms
 from dyt.analysis.padding import Layer, Padding, RealTokens
+from dyt.common.modes import ignoring_default_device
 from dyt.layer import DyT
 from dyt.ops.formula import SQUASHES
 from dyt.post_training import curves
@@ -130,6 +131,7 @@ class Probe(Sequence[NormCurve]):
         }
 
 
+@ignoring_default_device()
 def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     """Measures each LayerNorm's and RMSNorm's output against its input, and fits every squash.
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dyt.analysis.batches import check_model
 from dyt.analysis.norms import find_norms
 from dyt.analysis.snapshot import all_or_nothing
+from dyt.common.modes import ignoring_default_device
 from dyt.hub.record import replace_norms
 from dyt.surgery import carried, carrier_guard
 from dyt.surgery.carried import StreamLayout, matrix_of, transform
@@ -21,6 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _ONLY_OFFSET = 1e-3
 
 
+@ignoring_default_device()
 def restore_norms(model: Model) -> Model:
     """Puts the norms back into a model that `dyt.calibrate` converted with `method="carrier"`.
 
