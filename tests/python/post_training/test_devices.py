@@ -1,42 +1,21 @@
 """Batches are made on the CPU, and the model may be elsewhere. tests/cuda tries a real card."""
 
 import contextlib
+import subprocess
+import sys
+from pathlib import Path
 
-import pytest
 import torch
-import transformers
-from trained_models import command, save
 
 from dyt.common.dtypes import fast_dtype
-from dyt.data import datasets
 
 
-class Unmoved(torch.Tensor):
-    """Stands for a tensor on another device than the model, until it is moved."""
-
-    def to(self, *arguments, **options):
-        return self.as_subclass(torch.Tensor).to(*arguments, **options)
-
-    def cpu(self):
-        return self.to("cpu")
-
-
-@pytest.mark.parametrize("arguments", [["probe"], ["convert", "--minutes", 0.003]])
-def test_every_batch_is_moved_before_the_model_sees_it(monkeypatch, tmp_path, arguments):
-    padded, forward, seen = datasets._padded, transformers.BertModel.forward, set()
-
-    def unmoved(*rows):
-        return {key: value.as_subclass(Unmoved) for key, value in padded(*rows).items()}
-
-    def watched(model, **inputs):
-        seen.add(type(inputs["input_ids"]))
-        return forward(model, **inputs)
-
-    monkeypatch.setattr(datasets, "_padded", unmoved)
-    monkeypatch.setattr(transformers.BertModel, "forward", watched)
-    result = command(*arguments, save("bert", tmp_path / "model"), "-o", tmp_path / "out")
-    assert result.exit_code in (0, 3), result.output
-    assert seen == {torch.Tensor}
+def test_the_commands_and_the_public_calls_run_on_an_accelerator():
+    """In a process of its own, as a device cannot be unregistered."""
+    tests = Path(__file__).with_name("on_pretend_device.py")
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", tests]
+    result = subprocess.run(pytest, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_models_own_gpu_is_asked_whether_it_has_bfloat16(monkeypatch):
