@@ -3,9 +3,9 @@
 # `make gpu-check` calls this. Arguments choose steps: build, cases, layer, sanitize, bench.
 #
 # It needs nvcc, compute-sanitizer, CMake, ninja, and a Python (PYTHON chooses it) with PyTorch,
-# Triton, pytest, nanobind and apache-tvm-ffi. To bring packages along, put their wheels in wheels/,
-# or in the folder that WHEELS names. Liger-Kernel is timed if it is there:
-#   pip download --no-deps --only-binary=:all: -d wheels apache-tvm-ffi liger-kernel
+# Triton, greenlet, pytest, nanobind and apache-tvm-ffi. To bring packages along, put their wheels in
+# wheels/, or in the folder that WHEELS names. Liger-Kernel is timed if it is there:
+#   pip download --no-deps --only-binary=:all: -d wheels apache-tvm-ffi greenlet liger-kernel
 # The largest cases skip without 13 GB free, and a small card gets a LLaMA of fewer blocks.
 set -euo pipefail
 cd "$(dirname "$0")/.."

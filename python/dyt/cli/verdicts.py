@@ -19,7 +19,7 @@ _MEANINGS = {
     "close": "On such data the converted model can stand in for the original.",
     "fair": "The converted model is near the original, but not equal to it. To bring it closer, "
     "pass its folder to dyt convert.",
-    "poor": "The converted model is not a substitute for the original. Convert with more --minutes "
+    "poor": "A POOR model is not a substitute for its original. Convert with more --minutes "
     "or more --data, or --keep the norms that dyt rank names.",
     "undecided": "Test the model on your own task before you rely on it.",
 }

@@ -96,6 +96,34 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+@contextlib.contextmanager
+def keeping_thread_state(device: torch.device) -> Iterator[None]:
+    """Within it another coroutine may run, and leave what PyTorch keeps for each thread changed.
+
+    Dispatch modes and torch.compile are off meanwhile.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    compiling = frames.set_eval_frame(None)
+    modes = torch.overrides._get_current_function_mode_stack()
+    autocast_dtype = torch.get_autocast_dtype(device.type)
+    try:
+        # On exit, any mode restores the flag that `is_watched` reads, and inference_mode restores
+        # grad mode and the dispatch keys, which say whether autocast is on.
+        with (
+            TorchDispatchMode(),
+            _python_dispatch._disable_current_modes(),
+            torch.inference_mode(torch.is_inference_mode_enabled()),
+        ):
+            yield
+    finally:
+        torch.set_autocast_dtype(device.type, autocast_dtype)
+        while torch._C._len_torch_function_stack():
+            torch.overrides._pop_mode()
+        for mode in modes:
+            torch.overrides._push_mode(mode)
+        frames.set_eval_frame(compiling)
+
+
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from dyt.hub.description import KEY, holds_record
+from dyt.hub.description import holds_record
 from dyt.hub.peft_adapters import mark_changed
 from dyt.hub.state_dicts import add_state_dict_hooks
 from dyt.hub.transformers_saving import is_transformers_model, remember_owners
 from dyt.surgery.replacement import refuse_if_distributed, swap
 
-__all__ = ["KEY", "holds_record", "replace_norms", "unshare_configs", "update_records"]
+__all__ = ["holds_record", "replace_norms", "unshare_configs", "update_records"]
 
 
 def replace_norms(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:

@@ -21,6 +21,7 @@ from dyt.analysis.outputs import NoTensor
 from dyt.analysis.padding import Padding
 from dyt.analysis.selection import Selection, select
 from dyt.analysis.snapshot import Snapshot
+from dyt.common.modes import ignoring_default_device
 from dyt.hub.record import replace_norms
 from dyt.ops.checks import check_squash
 from dyt.post_training import curves
@@ -57,6 +58,7 @@ _PLAIN_ALPHA = 0.5
 _LIBRARIES = ("transformers", "timm", "diffusers")
 
 
+@ignoring_default_device()
 def calibrate(
     model: Model,
     batches: Iterable[Batch],
@@ -90,7 +92,8 @@ def calibrate(
             drawn from all of them, or from the first 2,048 if `batches` has no length. Padding is
             left out where a batch has a mask. The sample is in memory at once. "curve" needs a few
             thousand tokens, and "carrier" about 24 for each channel of the stream. One batch in
-            eight, and 4 at most, is held out of the fit to choose by. A lone batch is divided.
+            eight, and 4 at most, is held out to choose by; a lone batch is divided. Curves that are
+            chosen on fewer than 32 batches are then fitted on all of them.
         method: "carrier", "curve", or "auto" for the one that comes closer on held-out batches.
             Beside a carrier, "auto" gives curves to query/key norms. The logger "dyt" says at
             level INFO why it did not take the carrier, and warns if it had no batch to judge it by.
@@ -130,7 +133,7 @@ def calibrate(
     first, sample = draw(batches, most + MOST_HELD_OUT)
     fitted, held_out = hold_out(sample)
     others = () if isinstance(batches, Iterator) else all_of(batches)
-    data = Batches(first, fitted, held_out, others)
+    data = Batches(first, fitted, held_out, others, may_fit_all=True)
     Calibration(task_for(model), model, data, dtype, keep, squash, progress).run(method)
     return model
 
@@ -141,6 +144,7 @@ class Batches:
     fitted: list[Batch]
     held_out: list[Batch]  # by which to choose; empty if none can be spared
     others: Iterable[Batch] = ()  # in which to look for a norm that no fitted batch reaches
+    may_fit_all: bool = False  # whether curves, once chosen, may use the held-out batches too
 
 
 class Calibration:
@@ -178,12 +182,15 @@ class Calibration:
                     return
         except Unsuitable as reason:
             _log.info("%s", reason)
-        layers = self._best_curves(self._norms, may_swap, self._progress)
+        layers, kind = self._best_curves(may_swap)
         if carried:
             if ours < (theirs := judge.distance(layers)):
                 carried.restore()
                 return
             _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", ours, theirs)
+        unused = self._batches.held_out if self._batches.may_fit_all else []
+        if kind and unused and len(self._for_curves) < _FITTED_BATCHES:
+            layers = layers | self._curves(self._norms, self._for_curves + unused)(kind, None)
         _install(self._model, self._norms, layers)
 
     def _carrier_judge(self) -> Judge:
@@ -235,7 +242,8 @@ class Calibration:
             layers = self._curves(self._norms, self._for_curves[:_FIRST_LOOK])(Fit, None)
         except ValueError:  # So few batches may not reach every norm.
             return 0
-        return distance if math.isfinite(distance := judge.distance(layers)) else 0
+        distance = judge.distance(layers)
+        return distance if math.isfinite(distance) else 0
 
     def _curves(
         self, norms: dict[nn.Module, Norm], batches: list[Batch]
@@ -254,29 +262,27 @@ class Calibration:
                 raise ValueError(
                     "no norm saw 2 tokens that are not padding; pass batches that reach them"
                 )
-            if kind is Fit:
-                _account_for(model, [norm for m, norm in norms.items() if m not in layers])
             return steadied(model, routes, norms, layers)
 
         return fitted
 
-    def _best_curves(
-        self, norms: dict[nn.Module, Norm], may_swap: bool, progress: Progress
-    ) -> Layers:
-        fitted = self._curves(norms, self._for_curves)
-        layers = fitted(Fit, progress)
-        swap = _plain_swap({module: norms[module] for module in layers}, self._squash)
+    def _best_curves(self, may_swap: bool) -> tuple[Layers, type[Fit] | None]:
+        """The layers, and the kind of fit that gave them: None for the plain swap."""
+        fitted = self._curves(self._norms, self._for_curves)
+        layers = fitted(Fit, self._progress)
+        swap = _plain_swap({module: self._norms[module] for module in layers}, self._squash)
         try:
             batches = list(with_variations(self._task.model, self._judged))
             judge = Judge(self._task, self._model, batches, None)
         except NoTensor:
-            return layers
+            return layers, Fit
         best = best_curves(
             judge, layers, lambda: layers | fitted(LeastSquaresFit, None), swap, may_swap=may_swap
         )
         if best is swap:
             _log.warning("No fit came closer than the plain swap, so the model has that.")
-        return best
+            return swap, None
+        return best, Fit if best is layers else LeastSquaresFit
 
 
 def carrier_obstacle(model: nn.Module, batch: Batch, keep: Selection, method: str) -> str | None:
@@ -306,6 +312,7 @@ def _undone_on_error(model: nn.Module) -> Iterator[Snapshot]:
 
 
 def _install(model: nn.Module, norms: dict[nn.Module, Norm], layers: Layers) -> None:
+    _account_for(model, [norm for module, norm in norms.items() if module not in layers])
     replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
 
 

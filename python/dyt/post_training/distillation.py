@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch, check_model
 from dyt.common.dtypes import HALF_DTYPES
-from dyt.common.modes import evaluating
+from dyt.common.modes import evaluating, ignoring_default_device
 from dyt.integer.simulation import Simulation
 from dyt.post_training.best import BestWeights
 from dyt.post_training.carrier.rows import offset_rows
@@ -57,6 +57,7 @@ class Step:
     loss: float = math.nan  # of the last batch
 
 
+@ignoring_default_device()
 def distill(
     student: Model,
     teacher: nn.Module,

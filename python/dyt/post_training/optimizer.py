@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
+from dyt.ops.alpha_steps import unlimited
 from dyt.post_training.carrier.rows import OffsetRow, offset_rows
 from dyt.post_training.objective import paired_layers, vocabulary_head
 
@@ -80,6 +81,7 @@ class Optimizer:
         groups += [{"params": moves, "scale": 1.0}] if moves else []
         fused = self._trained[0].device.type in ("cpu", "cuda")
         self._adam = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=fused)
+        unlimited.add(self._adam)  # Its steps are shares of alpha already.
 
     def step(self, rate: float) -> bool:
         """Steps by the gradients at hand, and clears them. False if they are not finite."""

@@ -59,12 +59,16 @@ class Judge:
             self._reference = Reference(task, trimmed, writes=False, remembers_all=True)
 
     def distance(self, layers: Layers) -> float:
-        """In `dtype`, with each of `layers` in the place of its norm."""
+        return sum(self.distances(layers))
+
+    def distances(self, layers: Layers) -> list[float]:
+        """By each measure that decides, in `dtype`, with `layers` in the places of their norms."""
         with looking(self._model), running_in(self._model, self._dtype, layers.values()):
             try:
-                return self._reference.compare(self._model, context=substituted(layers)).distance
+                quality = self._reference.compare(self._model, context=substituted(layers))
             except OtherShape:  # as when a router sends other tokens on
-                return math.inf
+                return [math.inf]
+        return quality.comparison.distances
 
 
 def substituted(layers: Layers) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -88,11 +92,16 @@ def best_curves(
     judge: Judge, fit: Layers, refit: Callable[[], Layers], swap: Layers, *, may_swap: bool
 ) -> Layers:
     """`refit` gives another fit, and is called only if the first is in doubt."""
-    ours, plain = judge.distance(fit), judge.distance(swap)
-    if ours <= _CLEARLY_BETTER * plain < math.inf:
+    ours, plain = judge.distances(fit), judge.distances(swap)
+    if sum(ours) <= _CLEARLY_BETTER * sum(plain) < math.inf:
         return fit
     with contextlib.suppress(ValueError):  # It may overflow where the first did not.
-        other = refit()
-        if (others := judge.distance(other)) < _MARGIN * ours or others <= plain < ours:
+        others = judge.distances(other := refit())
+        if sum(others) < _MARGIN * sum(ours) or (_beats(plain, ours) and not _beats(plain, others)):
             fit, ours = other, others
-    return swap if may_swap and plain < ours else fit
+    return swap if may_swap and _beats(plain, ours) else fit
+
+
+def _beats(first: list[float], second: list[float]) -> bool:
+    """By every measure: a model whose output has vanished can still have the better cosine."""
+    return sum(first) < sum(second) and all(a <= b for a, b in zip(first, second, strict=False))

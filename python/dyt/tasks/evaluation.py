@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dyt._core.measures import FEWEST_FOR_AN_INTERVAL, Kind
 from dyt.analysis.batches import Batch, check_model, checked, looking
+from dyt.common.modes import ignoring_default_device
 from dyt.common.tables import Table
 from dyt.tasks import labelled
 from dyt.tasks.choosing import task_for
@@ -54,6 +55,7 @@ def _with_interval(figures: Figures, side: str) -> str:
     return f"{value:{form}}" + ("" if is_exact else " ({:{f}} to {:{f}})".format(*interval, f=form))
 
 
+@ignoring_default_device()
 def evaluate(
     model: nn.Module,
     original: nn.Module,

@@ -88,8 +88,7 @@ def _word_error_rate(original: list[str], converted: list[str], labels: list[str
 def perplexity(comparison: Comparison) -> Scored:
     (theirs, counts), (ours, _) = map(comparison.totals, ("original_loss", "loss"))
     original, converted = (
-        torch.tensor(comparison.values(name), device="cpu").exp().tolist()
-        for name in ("original_loss", "loss")
+        torch.tensor(comparison.values(name)).exp().tolist() for name in ("original_loss", "loss")
     )
     figures = measures.paired_perplexity(theirs, ours, counts)
     return Scored("perplexity", figures, original, converted, comparison.values("loss_gap"))

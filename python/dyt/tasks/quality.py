@@ -71,7 +71,7 @@ class Quality:
     @property
     def distance(self) -> float:
         """From the original, in all the measures that decide. For choosing among conversions."""
-        return self.comparison.total_distance
+        return sum(self.comparison.distances)
 
     def as_json(self) -> dict[str, Any]:
         """It has nothing of the examples. What is not finite is None."""

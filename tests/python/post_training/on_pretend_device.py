@@ -82,7 +82,8 @@ def embedder(folder):
 def t5(folder):
     model, words = build("t5")
     model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id = 0
-    return saved(folder, model, words), table(folder / "data.jsonl", text=TEXTS), []
+    data = table(folder / "data.jsonl", text=TEXTS, target=TEXTS[::-1])
+    return saved(folder, model, words), [*data, "--column", "text"], ["--label", "target"]
 
 
 def vit(folder):
@@ -144,7 +145,7 @@ def _tracebacks(monkeypatch):
     [
         (language_model, ["--method", "carrier", "--dtype", "bfloat16"]),
         (classifier, ["--method", "curve"]),
-        (embedder, []),
+        (embedder, ["--dtype", "bfloat16"]),
         (t5, []),
         (vit, ["--method", "carrier"]),
         (whisper, []),

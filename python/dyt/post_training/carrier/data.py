@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, looking, run_watched
 from dyt.analysis.checking import guessing
 from dyt.analysis.padding import Padding
+from dyt.analysis.positions import position_limit
 from dyt.post_training.carrier.importance import trust
 from dyt.post_training.carrier.passes import Passes, Sample
 from dyt.post_training.carrier.streams import Stream
@@ -102,9 +103,9 @@ def _text_in(model: nn.Module, batch: Batch, tables: list[tuple[Tensor, int]]) -
         if isinstance(given, Tensor) and given.dim() == 2:
             ours = [size for ids, size in tables if torch.equal(ids.cpu(), given.cpu())]
             others = [size for ids, size in tables if not torch.equal(ids.cpu(), given.cpu())]
-            stated = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+            positions = position_limit(model) or min(others, default=0)
             if ours:
-                return _Text(key, ours[0], min(stated or min(others, default=0), _LONGEST))
+                return _Text(key, ours[0], min(positions, _LONGEST))
     return None
 
 
