@@ -69,6 +69,9 @@ void add_outputs(Comparison& comparison, const Array<float, 3>& converted,
                  const Array<float, 3>& original, const Array<bool, 2>& scored,
                  const std::optional<Array<std::int64_t, 2>>& targets) {
   const auto size = [&](std::size_t axis) { return original.shape_ptr()[axis]; };
+  if (!std::equal(original.shape_ptr(), original.shape_ptr() + 3, converted.shape_ptr())) {
+    throw std::invalid_argument("both outputs must have the same shape");
+  }
   comparison.add({all_of(converted), all_of(original), all_of(scored), size(0), size(1), size(2),
                   targets ? all_of(*targets) : std::span<const std::int64_t>()},
                  torch_executor());
@@ -80,6 +83,7 @@ std::pair<std::string_view, std::string> judged(
     const std::vector<std::pair<std::string, std::vector<double>>>& uses) {
   measures::Evidence evidence{doubt, {}, {}};
   for (const auto& [name, test, is_ordinary] : stress_tests) {
+    if (test == nullptr) throw std::invalid_argument("a stress test needs its comparison");
     evidence.stress_tests.push_back({name, test, is_ordinary});
   }
   for (const auto& [name, subset] : uses) evidence.uses.push_back({name, subset});

@@ -20,10 +20,14 @@ bool is_one_of(char letter, std::string_view letters) {
 
 TagSet::TagSet(std::span<const std::string> names) {
   std::map<std::string, std::int64_t> types{{"O", -1}};
+  // A tagger of one type of entity may name its classes by the prefix alone.
+  const bool has_one_type = std::ranges::count(names, "B") > 0;
   for (const std::string& name : names) {
-    const bool has_prefix = name.size() > 2 && is_one_of(name[1], "-_");
+    const bool is_prefix = has_one_type && name.size() == 1 && name != "O";
+    const bool has_prefix = is_prefix || (name.size() > 2 && is_one_of(name[1], "-_"));
     const char prefix = has_prefix ? name[0] : 'I';
-    const auto type = types.emplace(has_prefix ? name.substr(2) : name, std::ssize(types)).first;
+    const auto type =
+        types.emplace(is_prefix ? "" : name.substr(has_prefix ? 2 : 0), std::ssize(types)).first;
     tags_.push_back({type->second, is_one_of(prefix, "BSU"), is_one_of(prefix, "ELSU")});
   }
 }

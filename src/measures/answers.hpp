@@ -16,7 +16,7 @@ struct Span {
   std::int64_t type = 0;  // of an entity
 
   [[nodiscard]] std::int64_t size() const { return last - first + 1; }
-  auto operator<=>(const Span&) const = default;
+  auto operator<=>(const Span&) const = default;  // NOLINT(modernize-use-nullptr): no pointer
 };
 
 // A tagger's classes, by their names: "O" outside an entity, and "B-PER", "I-PER" and the like
@@ -38,7 +38,8 @@ class TagSet {
   std::vector<Tag> tags_;
 };
 
-// The likeliest answer of up to 30 tokens in a row, all of which are `allowed`.
+// The likeliest answer of up to 30 tokens in a row, all of which are `allowed`. The first token
+// if there is none.
 Span likeliest_span(std::span<const float> starts, std::span<const float> ends,
                     std::span<const bool> allowed);
 

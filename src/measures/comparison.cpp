@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <iterator>
+#include <limits>
 #include <stdexcept>
 
 #include "common/parallel.hpp"
@@ -67,6 +68,18 @@ bool counts(const Outputs& example, std::int64_t token) {
   return example.scored[token] && all_finite(token_of(example, token).original);
 }
 
+// Each label is a choice of its own, between its logit and 0. A softmax over the labels would miss
+// a shift of them all.
+double divergence_of_labels(const Token& token) {
+  double sum = 0;
+  for (std::size_t label = 0; label < token.original.size(); ++label) {
+    sum += compare_logits(std::array{token.converted[label], 0.0F},
+                          std::array{token.original[label], 0.0F})
+               .divergence;
+  }
+  return sum;
+}
+
 // One feature of every token, with minus infinity at those that do not count.
 std::vector<float> along_tokens(const Outputs& example, std::span<const float> values,
                                 std::int64_t feature) {
@@ -99,6 +112,7 @@ void Comparison::add(const Outputs& outputs, const dyt_executor* executor) {
   for (std::int64_t index = 0; index < outputs.examples; ++index) {
     const Outputs example = example_of(outputs, index);
     answers_.emplace_back();
+    is_counted_.push_back(false);
     if (kind_ == Kind::embedding) {
       add_embedding(example);
     } else if (kind_ == Kind::score || kind_ == Kind::values) {
@@ -109,23 +123,29 @@ void Comparison::add(const Outputs& outputs, const dyt_executor* executor) {
       add_logits(example, example.original.size() < kLogitsForThreads ? nullptr : executor);
     }
   }
+  // A batch may lack what another had, such as targets. Its examples do not count for that measure.
+  for (auto& entry : totals_) entry.second.resize(answers_.size());
 }
 
 void Comparison::add_text(const Answers& words) {
-  const std::size_t next =
-      has(Measure::text_agreement) ? totals(Measure::text_agreement).counts.size() : 0;
-  if (next >= answers_.size()) throw std::invalid_argument("add an example before its text");
-  answers_[next] = words;
+  if (texts_ >= answers_.size()) throw std::invalid_argument("add an example before its text");
+  answers_[texts_] = words;
   const auto longer = static_cast<double>(std::max(words.converted.size(), words.original.size()));
   const auto edits = static_cast<double>(edit_distance(words.converted, words.original));
-  note(Measure::text_agreement, longer - edits, longer);
+  Totals& column = totals_[Measure::text_agreement];
+  column.resize(answers_.size());
+  column.amounts[texts_] = longer - edits;
+  column.counts[texts_] = longer;
+  ++texts_;
 }
 
 void Comparison::add_logits(const Outputs& example, const dyt_executor* executor) {
   std::vector<Distributions> rows(example.tokens);
   detail::parallel_for(executor, example.tokens, [&](std::int64_t token) {
     const auto [ours, theirs] = token_of(example, token);
-    if (example.scored[token]) rows[token] = compare_logits(ours, theirs);
+    if (!example.scored[token]) return;
+    rows[token] = compare_logits(ours, theirs);
+    if (kind_ == Kind::labels) rows[token].divergence = divergence_of_labels({ours, theirs});
   });
 
   Answers& choices = choices_.emplace_back();
@@ -174,10 +194,13 @@ void Comparison::add_logits(const Outputs& example, const dyt_executor* executor
 
 void Comparison::add_labels(const Outputs& example) {
   auto& [ours, theirs] = answers_.back();
-  for (std::int64_t label = 0; label < std::ssize(example.original); ++label) {
-    if (!example.scored[label / example.features]) continue;
-    if (example.converted[label] > 0) ours.push_back(label);
-    if (example.original[label] > 0) theirs.push_back(label);
+  for (std::int64_t token = 0; token < example.tokens; ++token) {
+    if (!counts(example, token)) continue;
+    const std::int64_t first = token * example.features;
+    for (std::int64_t label = first; label < first + example.features; ++label) {
+      if (example.converted[label] > 0) ours.push_back(label);
+      if (example.original[label] > 0) theirs.push_back(label);
+    }
   }
   note_overlap(Measure::label_f1, count_shared(ours, theirs), std::ssize(ours), std::ssize(theirs));
 }
@@ -245,15 +268,18 @@ void Comparison::add_values(const Outputs& example) {
   original_squares_ += squares / std::max(tokens, 1.0);
   note(Measure::relative_error, errors / std::max(tokens, 1.0), std::min(tokens, 1.0));
   if (kind_ == Kind::score) {
-    converted_scores_.push_back(example.converted[0]);
-    original_scores_.push_back(example.original[0]);
+    // One that does not count gets no weight, but a NaN could not be ranked.
+    converted_scores_.push_back(tokens > 0 ? example.converted[0] : 0);
+    original_scores_.push_back(tokens > 0 ? example.original[0] : 0);
   }
 }
 
 void Comparison::note(Measure measure, double amount, double count) {
   Totals& column = totals_[measure];
-  column.amounts.push_back(amount);
-  column.counts.push_back(count);
+  column.resize(answers_.size());
+  column.amounts.back() = amount;
+  column.counts.back() = count;
+  if (count > 0) is_counted_.back() = true;
 }
 
 void Comparison::note_overlap(Measure measure, std::int64_t shared, std::int64_t ours,

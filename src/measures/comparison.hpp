@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -50,9 +50,15 @@ struct Answers {
 struct Totals {
   std::vector<double> amounts;
   std::vector<double> counts;
+
+  void resize(std::size_t examples) {
+    amounts.resize(examples);
+    counts.resize(examples);
+  }
 };
 
-// Which examples are summed up: 1 or 0 for each. Empty stands for all.
+// Which examples are summed up: 1 or 0 for each. Empty stands for all, and any other size throws
+// std::invalid_argument.
 using Subset = std::span<const double>;
 
 class Comparison {
@@ -64,7 +70,7 @@ class Comparison {
   // original itself gives NaN do not count.
   void add(const Outputs& outputs, const dyt_executor* executor = nullptr);
   // What each model wrote for the next example that has no text yet. Equal words have equal
-  // numbers.
+  // numbers, in all examples.
   void add_text(const Answers& words);
 
   [[nodiscard]] Kind kind() const { return kind_; }
@@ -72,8 +78,10 @@ class Comparison {
   [[nodiscard]] const Answers& answers(std::int64_t example) const { return answers_.at(example); }
   // Whether the converted model gave NaN or an infinity.
   [[nodiscard]] bool overflowed() const { return overflowed_; }
-  // How many examples the original does not give its commonest answer to.
-  [[nodiscard]] std::int64_t varied_examples() const;
+  // How many examples have a token that counts.
+  [[nodiscard]] std::int64_t counted_examples(Subset subset = {}) const;
+  // How many of those the original does not give its commonest answer to.
+  [[nodiscard]] std::int64_t varied_examples(Subset subset = {}) const;
 
   // Those that were measured. The ones that decide come first.
   [[nodiscard]] std::vector<Measure> measures() const;
@@ -82,12 +90,13 @@ class Comparison {
   // For each example. Empty for kappa and rank correlation.
   [[nodiscard]] std::vector<double> values(Measure measure) const;
   [[nodiscard]] double mean(Measure measure, Subset subset = {}) const;
-  [[nodiscard]] double worst(Measure measure) const;
+  [[nodiscard]] double worst(Measure measure, Subset subset = {}) const;
   [[nodiscard]] Interval interval(Measure measure, Subset subset = {}) const;
   [[nodiscard]] Summary summary(Measure measure) const;
   [[nodiscard]] std::vector<std::int64_t> worst_first() const;
   // One number by which to choose among conversions: the sum of the deciding measures' distances,
-  // each in units of its limit for close. Infinite after an overflow.
+  // each in units of its limit for close. A model that always answers alike, where the original
+  // does not, comes after all others. Infinite after an overflow.
   [[nodiscard]] double total_distance() const;
 
  private:
@@ -104,6 +113,9 @@ class Comparison {
   void note_overlap(Measure measure, std::int64_t shared, std::int64_t ours, std::int64_t theirs);
 
   [[nodiscard]] bool has(Measure measure) const;
+  [[nodiscard]] std::vector<double> weights_of(Subset subset) const;
+  [[nodiscard]] std::int64_t varied_answers(bool of_original, Subset subset) const;
+  [[nodiscard]] std::vector<double> sorted_distances(Measure measure, Subset subset = {}) const;
   [[nodiscard]] Statistic statistic(Measure measure) const;
   [[nodiscard]] Statistic kappa_statistic() const;
 
@@ -111,10 +123,12 @@ class Comparison {
   TagSet tags_;
   std::map<Measure, Totals> totals_;
   std::vector<Answers> answers_;
+  std::vector<bool> is_counted_;
   std::vector<Answers> choices_;  // the top class at each token that counts
   std::vector<double> converted_scores_;
   std::vector<double> original_scores_;
   double original_squares_ = 0;  // the sum of each example's mean square, for the relative error
+  std::size_t texts_ = 0;
   bool overflowed_ = false;
 };
 

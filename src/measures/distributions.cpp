@@ -19,7 +19,7 @@ constexpr float kNegligible = -80;
 // Sums in float are moved to double this often.
 constexpr std::size_t kBlock = 256;
 
-Floats load_padded(std::span<const float> row, std::size_t at) {
+DYT_INLINE Floats load_padded(std::span<const float> row, std::size_t at) {
   if (at + kWidth <= row.size()) return LoadU(Tag(), &row[at]);
   std::array<float, kWidth> tail{};
   tail.fill(kRuledOut);
@@ -27,12 +27,23 @@ Floats load_padded(std::span<const float> row, std::size_t at) {
   return LoadU(Tag(), tail.data());
 }
 
+// The search goes one logit at a time, so it starts at the block that has the largest.
 std::int64_t first_largest(std::span<const float> row) {
-  Floats lanes = Set(Tag(), kRuledOut);
-  for (std::size_t at = 0; at < row.size(); at += kWidth) lanes = Max(load_padded(row, at), lanes);
   float largest = kRuledOut;
-  for (std::size_t lane = 0; lane < kWidth; ++lane) largest = std::max(largest, lanes[lane]);
-  return (std::ranges::find(row, largest) - row.begin()) % std::ssize(row);  // 0 if all are NaN
+  std::size_t its_block = 0;
+  for (std::size_t start = 0; start < row.size(); start += kBlock) {
+    const std::size_t stop = std::min(start + kBlock, row.size());
+    Floats lanes = Set(Tag(), kRuledOut);
+    for (std::size_t at = start; at < stop; at += kWidth) lanes = Max(load_padded(row, at), lanes);
+    for (std::size_t lane = 0; lane < kWidth; ++lane) {
+      if (lanes[lane] > largest) {
+        largest = lanes[lane];
+        its_block = start;
+      }
+    }
+  }
+  const auto found = std::ranges::find(row.subspan(its_block), largest);
+  return (found - row.begin()) % std::ssize(row);  // 0 if all are NaN
 }
 
 }  // namespace

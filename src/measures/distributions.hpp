@@ -18,7 +18,7 @@ struct Distributions {
 };
 
 // The rows have the same size, of at least 1. A logit of minus infinity rules its class out. A NaN
-// or plus infinity makes that row's normaliser NaN, and the divergence too.
+// or plus infinity, or a row with no class left, makes its normaliser NaN, and the divergence too.
 Distributions compare_logits(std::span<const float> converted, std::span<const float> original);
 
 }  // namespace dyt::measures

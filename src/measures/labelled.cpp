@@ -8,15 +8,20 @@
 namespace dyt::measures {
 namespace {
 
-// If none of n examples differs, 3 / n is the 95% bound on the share that do.
-constexpr double kRuleOfThree = 3;
+// If the models differ on fewer examples, chance alone can put them all on one side: 2^-5 > 2.5%.
+constexpr std::int64_t kFewestForADifference = 6;
+
+void check_columns(Column first, Column second) {
+  if (first.size() != second.size()) {
+    throw std::invalid_argument("the columns must have one number for each example");
+  }
+}
 
 // make_statistic(column) gives a function of the weights.
 template <class Make>
 Paired paired(Column original, Column converted, Column shared, const Make& make_statistic) {
-  if (converted.size() != original.size() || shared.size() != original.size()) {
-    throw std::invalid_argument("the columns must have one number for each example");
-  }
+  check_columns(original, converted);
+  check_columns(original, shared);
   const auto estimate = [&](const auto& statistic) -> Estimate {
     const double value = statistic(std::vector<double>(shared.size(), 1));
     if (shared.size() < kFewestForAnInterval) return {value, {}};
@@ -24,8 +29,15 @@ Paired paired(Column original, Column converted, Column shared, const Make& make
   };
   const auto theirs = make_statistic(original);
   const auto ours = make_statistic(converted);
-  return {estimate(theirs), estimate(ours),
-          estimate([&](Weights weights) { return ours(weights) - theirs(weights); })};
+  Estimate difference = estimate([&](Weights weights) { return ours(weights) - theirs(weights); });
+  std::int64_t differing = 0;
+  for (std::size_t i = 0; i < original.size(); ++i)
+    differing += original[i] == converted[i] ? 0 : 1;
+  if (auto& [low, high] = difference.interval; differing < kFewestForADifference) {
+    low = std::min(low, 0.0);  // NaN stays NaN
+    high = std::max(high, 0.0);
+  }
+  return {estimate(theirs), estimate(ours), difference};
 }
 
 double rate(Column amounts, Column counts, Weights weights) {
@@ -46,16 +58,23 @@ Paired paired_perplexity(Column original, Column converted, Column counts) {
   });
 }
 
+// The plain bootstrap sees no doubt where all examples are alike.
 Paired paired_accuracy(Column original, Column converted) {
-  const std::vector<double> ones(original.size(), 1);
-  const auto count = static_cast<double>(ones.size());
-  Paired found = paired_rate(original, converted, ones);
-  // The bootstrap sees no doubt where all examples are alike.
-  found.original.interval = binomial_interval(weighted_sum(original, ones), count);
-  found.converted.interval = binomial_interval(weighted_sum(converted, ones), count);
-  if (std::ranges::equal(original, converted) && ones.size() >= kFewestForAnInterval) {
-    found.difference.interval = {-kRuleOfThree / count, kRuleOfThree / count};
-  }
+  check_columns(original, converted);
+  const auto count = static_cast<double>(original.size());
+  const auto accuracy = [&](Column hits) -> Estimate {
+    const double right = sum_of(hits);
+    return {right / count, binomial_interval(right, count)};
+  };
+  Paired found{accuracy(original), accuracy(converted), {}};
+  found.difference.value = found.converted.value - found.original.value;
+  if (original.size() < kFewestForAnInterval) return found;
+  // As in summary.cpp, each end has an imagined example, which only one of the models gets right.
+  found.difference.interval = bootstrap_ends(original.size() + 1, [&](Weights weights) {
+    const double gain = weighted_sum(converted, weights) - weighted_sum(original, weights);
+    const double total = sum_of(weights);
+    return Interval{(gain - weights.back()) / total, (gain + weights.back()) / total};
+  });
   return found;
 }
 

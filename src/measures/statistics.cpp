@@ -17,6 +17,11 @@ double exponential(std::mt19937_64& random) {
   return -std::log((static_cast<double>(random() >> 11) + 0.5) * 0x1p-53);
 }
 
+double nth_smallest(std::vector<double>& values, std::size_t index) {
+  std::ranges::nth_element(values, values.begin() + static_cast<std::ptrdiff_t>(index));
+  return values[index];
+}
+
 // Empty if a value is not finite.
 std::vector<std::int64_t> levels_of(std::span<const double> values) {
   if (!std::ranges::all_of(values, [](double x) { return std::isfinite(x); })) return {};
@@ -34,7 +39,7 @@ std::vector<std::int64_t> levels_of(std::span<const double> values) {
 std::vector<double> centred_ranks(const std::vector<std::int64_t>& levels, Weights weights) {
   std::vector<double> ranks(levels.size());
   for (std::size_t i = 0; i < levels.size(); ++i) ranks[levels[i]] += weights[i];
-  const double total = std::accumulate(ranks.begin(), ranks.end(), 0.0);
+  const double total = sum_of(ranks);
   double below = 0;
   for (double& rank : ranks) {
     const double own = rank;
@@ -47,16 +52,25 @@ std::vector<double> centred_ranks(const std::vector<std::int64_t>& levels, Weigh
 }  // namespace
 
 Interval bootstrap(std::size_t count, const std::function<double(Weights)>& statistic) {
+  return bootstrap_ends(count, [&](Weights weights) {
+    const double value = statistic(weights);
+    return Interval{value, value};
+  });
+}
+
+Interval bootstrap_ends(std::size_t count, const std::function<Interval(Weights)>& statistics) {
   std::mt19937_64 random;
   std::vector<double> weights(count);
-  std::vector<double> draws(kDraws);
-  for (double& draw : draws) {
+  std::vector<double> lows(kDraws);
+  std::vector<double> highs(kDraws);
+  for (std::size_t draw = 0; draw < kDraws; ++draw) {
     for (double& weight : weights) weight = exponential(random);
-    draw = statistic(weights);
-    if (!std::isfinite(draw)) return {};
+    const auto [low, high] = statistics(weights);
+    if (!std::isfinite(low) || !std::isfinite(high)) return {};
+    lows[draw] = low;
+    highs[draw] = high;
   }
-  std::ranges::sort(draws);
-  return {draws[kDrawsInATail], draws[kDraws - 1 - kDrawsInATail]};
+  return {nth_smallest(lows, kDrawsInATail), nth_smallest(highs, kDraws - 1 - kDrawsInATail)};
 }
 
 Interval binomial_interval(double hits, double count) {
@@ -65,6 +79,10 @@ Interval binomial_interval(double hits, double count) {
   const double margin =
       kNormalQuantile * std::sqrt(hits * (count - hits) / count + square / 4) / (count + square);
   return {std::max(centre - margin, 0.0), std::min(centre + margin, 1.0)};
+}
+
+double sum_of(std::span<const double> values) {
+  return std::accumulate(values.begin(), values.end(), 0.0);
 }
 
 double weighted_sum(std::span<const double> values, Weights weights) {

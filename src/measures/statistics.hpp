@@ -23,9 +23,13 @@ using Weights = std::span<const double>;
 // statistics of the same examples are paired. Undefined if the statistic ever is not finite.
 Interval bootstrap(std::size_t count, const std::function<double(Weights)>& statistic);
 
+// The same with a statistic for each end.
+Interval bootstrap_ends(std::size_t count, const std::function<Interval(Weights)>& statistics);
+
 // Wilson's interval of a share.
 Interval binomial_interval(double hits, double count);
 
+double sum_of(std::span<const double> values);
 double weighted_sum(std::span<const double> values, Weights weights);
 
 // Spearman's correlation of two columns, in which ties share their mean rank.

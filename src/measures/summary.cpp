@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <set>
+#include <stdexcept>
 #include <utility>
 
 #include "measures/comparison.hpp"
@@ -16,37 +16,19 @@
 namespace dyt::measures {
 namespace {
 
-// Where errors have no bound, the imagined one is this many times the largest seen. The tests
-// check that this covers the mean of log-normal errors.
+// Where errors have no bound, the imagined one is this many times as far above their mean as the
+// largest seen. For log-normal errors with a sigma of 1.5, the upper end then covers the true mean
+// 98% of the time with 30 examples, and 99% with 128. Student's covers 79% and 86%.
 constexpr double kBeyondTheWorst = 3;
 
-double sum_of(std::span<const double> values) {
-  return std::accumulate(values.begin(), values.end(), 0.0);
-}
-
-// The imagined example's weight comes last, and is kept.
-std::vector<double> within(Subset subset, Weights weights) {
-  std::vector<double> kept(weights.begin(), weights.end());
-  for (std::size_t i = 0; i < subset.size(); ++i) kept.at(i) *= subset[i];
-  return kept;
-}
+// A model with one answer can have smaller errors than a useful one, so this is added to them.
+constexpr double kForOneAnswer = 1e6;
+// If the original's other answers are fewer, a good model may miss them all by chance.
+constexpr std::int64_t kFewestOtherAnswers = 3;
 
 // An overflow is as far as can be.
 double distance_or_infinity(Measure measure, double value) {
   return std::isnan(value) ? kNoLimit : distance(measure, value);
-}
-
-// Of the examples that count, the worst last.
-std::vector<double> sorted_distances(const Comparison& comparison, Measure measure) {
-  const std::vector<double> values = comparison.values(measure);
-  std::vector<double> distances;
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    if (comparison.totals(measure).counts[i] > 0) {
-      distances.push_back(distance_or_infinity(measure, values[i]));
-    }
-  }
-  std::ranges::sort(distances);
-  return distances;
 }
 
 }  // namespace
@@ -55,6 +37,30 @@ bool Comparison::has(Measure measure) const {
   if (measure == Measure::kappa) return kind_ == Kind::classes && !choices_.empty();
   if (measure == Measure::rank_correlation) return !original_scores_.empty();
   return totals_.contains(measure);
+}
+
+// 1 for each example of the subset that counts, and 0 for the others.
+std::vector<double> Comparison::weights_of(Subset subset) const {
+  if (!subset.empty() && std::ssize(subset) != examples()) {
+    throw std::invalid_argument("a subset must have one number for each example");
+  }
+  std::vector<double> weights(is_counted_.begin(), is_counted_.end());
+  for (std::size_t i = 0; i < subset.size(); ++i) weights[i] *= subset[i];
+  return weights;
+}
+
+// Of the examples that count, the worst last.
+std::vector<double> Comparison::sorted_distances(Measure measure, Subset subset) const {
+  const std::vector<double> weights = weights_of(subset);
+  const std::vector<double> found = values(measure);
+  std::vector<double> distances;
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    if (weights[i] > 0 && totals(measure).counts[i] > 0) {
+      distances.push_back(distance_or_infinity(measure, found[i]));
+    }
+  }
+  std::ranges::sort(distances);
+  return distances;
 }
 
 std::vector<Limits> Comparison::limits() const {
@@ -74,15 +80,32 @@ std::vector<Measure> Comparison::measures() const {
   return found;
 }
 
-std::int64_t Comparison::varied_examples() const {
-  std::map<std::set<double>, std::int64_t> counts;
-  for (const double score : original_scores_) ++counts[{std::isnan(score) ? 0 : score}];
-  if (kind_ != Kind::score) {
-    for (const Answers& each : answers_) ++counts[{each.original.begin(), each.original.end()}];
-  }
+std::int64_t Comparison::counted_examples(Subset subset) const {
+  return std::ranges::count_if(weights_of(subset), [](double weight) { return weight > 0; });
+}
+
+std::int64_t Comparison::varied_examples(Subset subset) const {
+  return varied_answers(true, subset);
+}
+
+std::int64_t Comparison::varied_answers(bool of_original, Subset subset) const {
+  const std::vector<double> weights = weights_of(subset);
+  std::map<std::vector<double>, std::int64_t> times;
   std::int64_t commonest = 0;
-  for (const auto& entry : counts) commonest = std::max(commonest, entry.second);
-  return examples() - commonest;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (!(weights[i] > 0)) continue;
+    const auto& numbers = of_original ? answers_[i].original : answers_[i].converted;
+    std::vector<double> answer(numbers.begin(), numbers.end());
+    if (kind_ == Kind::score) {
+      const double score = (of_original ? original_scores_ : converted_scores_)[i];
+      answer = {std::isnan(score) ? 0 : score};
+    } else if (kind_ == Kind::classes) {
+      // One class for every word is the same answer, however many words there are.
+      answer.erase(std::unique(answer.begin(), answer.end()), answer.end());
+    }
+    commonest = std::max(commonest, ++times[answer]);
+  }
+  return counted_examples(subset) - commonest;
 }
 
 std::vector<double> Comparison::values(Measure measure) const {
@@ -124,12 +147,15 @@ Comparison::Statistic Comparison::statistic(Measure measure) const {
 // 1 - kappa is the share of choices that differ, over the share that would by chance.
 Comparison::Statistic Comparison::kappa_statistic() const {
   std::int64_t classes = 0;
+  double tokens = 0;
   for (const auto& [ours, theirs] : choices_) {
+    tokens += static_cast<double>(ours.size());
     for (std::size_t i = 0; i < ours.size(); ++i) {
       classes = std::max({classes, ours[i] + 1, theirs[i] + 1});
     }
   }
-  return [this, classes](Weights weights, double imagined) {
+  const double usual = tokens / static_cast<double>(counted_examples());
+  return [this, classes, usual](Weights weights, double imagined) {
     std::vector<double> our_counts(classes);
     std::vector<double> their_counts(classes);
     double differing = 0;
@@ -143,45 +169,47 @@ Comparison::Statistic Comparison::kappa_statistic() const {
     }
     const double total = sum_of(their_counts);
     const double by_chance = 1 - weighted_sum(our_counts, their_counts) / (total * total);
-    const double share = (differing + weights.back() * imagined) / (total + weights.back());
+    const double extra = weights.back() * usual;
+    const double share = (differing + extra * imagined) / (total + extra);
     return by_chance > 0 ? share / by_chance : kUndefined;
   };
 }
 
 double Comparison::mean(Measure measure, Subset subset) const {
-  std::vector<double> weights(examples() + 1, 1);
-  weights.back() = 0;
-  return distance(measure, statistic(measure)(within(subset, weights), 0));
+  std::vector<double> weights = weights_of(subset);
+  weights.push_back(0);
+  return distance(measure, statistic(measure)(weights, 0));
 }
 
-double Comparison::worst(Measure measure) const {
-  const std::vector<double> distances = sorted_distances(*this, measure);
+double Comparison::worst(Measure measure, Subset subset) const {
+  const std::vector<double> distances = sorted_distances(measure, subset);
   return distances.empty() ? kUndefined : distance(measure, distances.back());
 }
 
 Interval Comparison::interval(Measure measure, Subset subset) const {
-  if ((subset.empty() ? static_cast<double>(examples()) : sum_of(subset)) < 2) return {};
-  const Statistic of = statistic(measure);
-  const auto with = [&](double imagined, double its_weight = 1) {
-    return bootstrap(examples() + 1, [&](Weights drawn) {
-      std::vector<double> weights = within(subset, drawn);
-      weights.back() *= its_weight;
-      return of(weights, imagined);
-    });
-  };
+  const double usual = distance(measure, mean(measure, subset));
+  if (counted_examples(subset) < 2 || !std::isfinite(usual)) return {};
   const Scale scale = about(measure).scale;
-  if (scale == Scale::plain) return with(0, 0);
-  const double bad =
-      scale == Scale::share ? 1 : kBeyondTheWorst * distance(measure, worst(measure));
-  const double least = with(0).low;
-  const double most = with(bad).high;
-  if (scale == Scale::error) return {least, most};
+  const double farthest = distance(measure, worst(measure, subset));
+  const double bad = scale == Scale::share ? 1 : usual + kBeyondTheWorst * (farthest - usual);
+
+  const Statistic of = statistic(measure);
+  std::vector<double> kept = weights_of(subset);
+  kept.push_back(scale == Scale::plain ? 0 : 1);  // the imagined example
+  std::vector<double> weights(kept.size());
+  const auto [least, most] = bootstrap_ends(kept.size(), [&](Weights drawn) {
+    std::ranges::transform(drawn, kept, weights.begin(), std::multiplies());
+    return Interval{of(weights, 0), of(weights, bad)};
+  });
+  if (scale == Scale::error || scale == Scale::plain) return {least, most};
   return {std::max(1 - most, -1.0), 1 - least};
 }
 
 Summary Comparison::summary(Measure measure) const {
-  const std::vector<double> distances = sorted_distances(*this, measure);
-  const double median = distances.empty() ? kUndefined : distances[(distances.size() - 1) / 2];
+  const std::vector<double> distances = sorted_distances(measure);
+  const std::size_t size = distances.size();
+  const double median =
+      size == 0 ? kUndefined : (distances[(size - 1) / 2] + distances[size / 2]) / 2;
   return {mean(measure), interval(measure), distance(measure, median), worst(measure)};
 }
 
@@ -201,9 +229,11 @@ std::vector<std::int64_t> Comparison::worst_first() const {
 
 double Comparison::total_distance() const {
   if (overflowed_) return kNoLimit;
-  double total = 0;
+  const std::int64_t varied = varied_examples();
+  const bool has_one_answer = varied >= kFewestOtherAnswers && varied_answers(false, {}) == 0;
+  double total = has_one_answer ? kForOneAnswer : 0;
   for (const Limits& each : limits()) {
-    if (about(each.measure).needs_variety && varied_examples() == 0) continue;
+    if (about(each.measure).needs_variety && varied == 0) continue;
     const double found = distance(each.measure, mean(each.measure));
     total += std::isnan(found) ? 0 : found / each.close;
   }

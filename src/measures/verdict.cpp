@@ -46,26 +46,36 @@ std::vector<Limits> meaningful_limits(const Comparison& comparison, std::int64_t
 
 std::vector<Standing> standings_of(const Comparison& comparison, Subset subset = {}) {
   std::vector<Standing> found;
+  const std::int64_t varied = comparison.varied_examples(subset);
   for (const Limits& limits : meaningful_limits(comparison, kFewestVaried)) {
-    const Interval ends = comparison.interval(limits.measure, subset);
-    const double low = distance(limits.measure, ends.low);
-    const double high = distance(limits.measure, ends.high);
-    const bool is_known = std::isfinite(low) && std::isfinite(high);
-    found.push_back({limits, distance(limits.measure, comparison.mean(limits.measure, subset)),
-                     is_known ? std::min(low, high) : 0,
-                     is_known ? std::max(low, high) : kNoLimit});
+    const Measure measure = limits.measure;
+    // These set examples against each other, so the subset must itself have varied answers.
+    const bool is_relative = measure == Measure::kappa || measure == Measure::rank_correlation;
+    if (is_relative && varied == 0) continue;
+    const Interval ends =
+        is_relative && varied < kFewestVaried ? Interval{} : comparison.interval(measure, subset);
+    const double low = distance(measure, ends.low);
+    const double high = distance(measure, ends.high);
+    const double mean = distance(measure, comparison.mean(measure, subset));
+    if (std::isfinite(low) && std::isfinite(high)) {
+      found.push_back({limits, mean, std::min(low, high), std::max(low, high)});
+    } else {
+      found.push_back({limits, mean, 0, kNoLimit});
+    }
   }
   return found;
 }
 
 // `share` is the part of the limit that is allowed.
 Reason runs_away(const StressTest& test, double share) {
-  const std::optional<Limits> limits = runaway_limits(*test.comparison);
-  if (!limits) return {};
-  const double worst = distance(limits->measure, test.comparison->worst(limits->measure));
-  if (!(worst > share * limits->runaway)) return {};
-  return "on " + test.name + ", " + its(limits->measure) + " reaches " +
-         figure(limits->measure, worst);
+  for (const Limits& limits : test.comparison->limits()) {
+    const double worst = distance(limits.measure, test.comparison->worst(limits.measure));
+    if (worst > share * limits.runaway) {
+      return "on " + test.name + ", " + its(limits.measure) + " reaches " +
+             figure(limits.measure, worst);
+    }
+  }
+  return {};
 }
 
 Reason breaks_down(const std::vector<StressTest>& tests) {
@@ -85,9 +95,10 @@ const Standing* first_past_fair(const std::vector<Standing>& all, double Standin
 
 Reason too_little_evidence(const Comparison& comparison, const Evidence& evidence) {
   if (evidence.doubt) return evidence.doubt;
-  if (comparison.examples() >= kFewestExamples) return {};
+  const std::int64_t examples = comparison.counted_examples();
+  if (examples >= kFewestExamples) return {};
   return "a verdict needs " + std::to_string(kFewestExamples) + " held-out examples, and it has " +
-         std::to_string(comparison.examples());
+         std::to_string(examples);
 }
 
 Reason not_close(const Comparison& comparison, const std::vector<Standing>& standings,
@@ -164,7 +175,7 @@ std::optional<Limits> runaway_limits(const Comparison& comparison) {
 }
 
 bool is_fair_on_average(const Comparison& comparison) {
-  return !comparison.overflowed() &&
+  return !comparison.overflowed() && comparison.counted_examples() > 0 &&
          std::ranges::all_of(meaningful_limits(comparison, 1), [&](const Limits& each) {
            return distance(each.measure, comparison.mean(each.measure)) <= each.fair;
          });

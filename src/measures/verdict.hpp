@@ -21,7 +21,9 @@ constexpr std::string_view name_of(Verdict verdict) {
 struct StressTest {
   std::string name;
   const Comparison* comparison = nullptr;
-  bool is_ordinary = true;  // false if no user would give it, as with random tokens
+  // False if no user would give it, as with random tokens. A runaway then only rules out close.
+  // NaN is poor on any input.
+  bool is_ordinary = true;
 };
 
 // Examples that stand for one use of the model, such as those with one of its prompts.
