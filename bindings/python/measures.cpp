@@ -101,6 +101,7 @@ void bind_comparison(const nb::module_& module) {
              self.add_text({converted, original});
            })
       .def_prop_ro("examples", &Comparison::examples)
+      .def_prop_ro("distances", &Comparison::distances)
       .def_prop_ro("total_distance", &Comparison::total_distance)
       .def_prop_ro("is_fair_on_average", measures::is_fair_on_average)
       .def_prop_ro("measures",

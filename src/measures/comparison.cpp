@@ -115,6 +115,7 @@ void Comparison::add(const Outputs& outputs, const dyt_executor* executor) {
     is_counted_.push_back(false);
     if (kind_ == Kind::embedding) {
       add_embedding(example);
+      add_values(example);
     } else if (kind_ == Kind::score || kind_ == Kind::values) {
       add_values(example);
     } else if (kind_ == Kind::span) {
@@ -242,7 +243,6 @@ void Comparison::add_embedding(const Outputs& example) {
       our_square += double{ours[i]} * ours[i];
       their_square += double{theirs[i]} * theirs[i];
     }
-    overflowed_ |= !std::isfinite(our_square);
     const double sizes = std::sqrt(our_square * their_square);
     const double between_zeros = our_square == their_square ? 1 : 0;
     note(measure, sizes == 0 ? between_zeros : std::clamp(product / sizes, -1.0, 1.0));

@@ -94,9 +94,10 @@ class Comparison {
   [[nodiscard]] Interval interval(Measure measure, Subset subset = {}) const;
   [[nodiscard]] Summary summary(Measure measure) const;
   [[nodiscard]] std::vector<std::int64_t> worst_first() const;
-  // One number by which to choose among conversions: the sum of the deciding measures' distances,
-  // each in units of its limit for close. A model that always answers alike, where the original
-  // does not, comes after all others. Infinite after an overflow.
+  // For choosing among conversions: each deciding measure's distance, in units of its limit for
+  // close. A model that always answers alike, where the original does not, comes after all others.
+  // Infinite after an overflow.
+  [[nodiscard]] std::vector<double> distances() const;
   [[nodiscard]] double total_distance() const;
 
  private:

@@ -60,7 +60,7 @@ struct About {
 // In the order of Measure.
 inline constexpr std::array kMeasures{
     About{"divergence", "KL divergence in nats", Scale::error},
-    About{"agreement", "same top choice", Scale::share},
+    About{"agreement", "share of same top choices", Scale::share},
     About{"kappa", "kappa of the top choices", Scale::share, true},
     About{"label_f1", "F1 of the labels", Scale::share, true},
     About{"entity_f1", "F1 of the entities", Scale::share, true},
@@ -68,7 +68,7 @@ inline constexpr std::array kMeasures{
     About{"rank_correlation", "rank correlation", Scale::share, true},
     About{"cosine", "cosine to the original", Scale::similarity},
     About{"class_token_cosine", "cosine of the class token", Scale::similarity},
-    About{"text_agreement", "same words written", Scale::share, true},
+    About{"text_agreement", "share of same words written", Scale::share, true},
     About{"relative_error", "relative error", Scale::error},
     About{"loss", "loss in nats", Scale::plain},
     About{"original_loss", "the original's loss", Scale::plain},

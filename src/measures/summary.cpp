@@ -227,17 +227,23 @@ std::vector<std::int64_t> Comparison::worst_first() const {
   return order;
 }
 
-double Comparison::total_distance() const {
-  if (overflowed_) return kNoLimit;
+std::vector<double> Comparison::distances() const {
   const std::int64_t varied = varied_examples();
   const bool has_one_answer = varied >= kFewestOtherAnswers && varied_answers(false, {}) == 0;
-  double total = has_one_answer ? kForOneAnswer : 0;
+  std::vector<double> found;
   for (const Limits& each : limits()) {
-    if (about(each.measure).needs_variety && varied == 0) continue;
-    const double found = distance(each.measure, mean(each.measure));
-    total += std::isnan(found) ? 0 : found / each.close;
+    double far = distance(each.measure, mean(each.measure));
+    if (each.measure == Measure::relative_error) {
+      // The root mean square, in which a few examples that are far off count for more.
+      far = std::sqrt(sum_of(totals(each.measure).amounts) / original_squares_);
+    }
+    if (std::isnan(far) || (about(each.measure).needs_variety && varied == 0)) far = 0;
+    found.push_back(overflowed_ ? kNoLimit
+                                : far / each.close + (has_one_answer ? kForOneAnswer : 0));
   }
-  return total;
+  return found;
 }
+
+double Comparison::total_distance() const { return sum_of(distances()); }
 
 }  // namespace dyt::measures

@@ -28,11 +28,11 @@ std::string figure(Measure measure, double from_best) {
   return text.str();
 }
 
-std::string its(Measure measure) { return '"' + std::string(about(measure).title) + '"'; }
+std::string the(Measure measure) { return "the " + std::string(about(measure).title); }
 
 std::string is_past_fair(const Standing& standing) {
   const Measure measure = standing.limits.measure;
-  return its(measure) + " is " + figure(measure, standing.mean) + ", and the limit for fair is " +
+  return the(measure) + " is " + figure(measure, standing.mean) + ", and the limit for fair is " +
          figure(measure, standing.limits.fair);
 }
 
@@ -71,7 +71,7 @@ Reason runs_away(const StressTest& test, double share) {
   for (const Limits& limits : test.comparison->limits()) {
     const double worst = distance(limits.measure, test.comparison->worst(limits.measure));
     if (worst > share * limits.runaway) {
-      return "on " + test.name + ", " + its(limits.measure) + " reaches " +
+      return "on " + test.name + ", " + the(limits.measure) + " reaches " +
              figure(limits.measure, worst);
     }
   }
@@ -106,11 +106,11 @@ Reason not_close(const Comparison& comparison, const std::vector<Standing>& stan
   for (const auto& [limits, mean, at_best, at_worst] : standings) {
     const Measure measure = limits.measure;
     if (at_worst > limits.close) {
-      return its(measure) + " may be " + figure(measure, at_worst) +
+      return the(measure) + " may be " + figure(measure, at_worst) +
              ", and the limit for close is " + figure(measure, limits.close);
     }
     if (const double worst = distance(measure, comparison.worst(measure)); worst > limits.outlier) {
-      return "on its worst example, " + its(measure) + " is " + figure(measure, worst);
+      return "on its worst example, " + the(measure) + " is " + figure(measure, worst);
     }
   }
   for (const StressTest& test : evidence.stress_tests) {
@@ -156,7 +156,7 @@ Finding judge(const Comparison& comparison, const Evidence& evidence) {
   }
   if (const Standing* unsure = first_past_fair(standings, &Standing::at_worst)) {
     const Measure measure = unsure->limits.measure;
-    return {Verdict::undecided, "the 95% interval of " + its(measure) +
+    return {Verdict::undecided, "the 95% interval of " + the(measure) +
                                     " crosses the limit for fair, which is " +
                                     figure(measure, unsure->limits.fair)};
   }

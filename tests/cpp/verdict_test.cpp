@@ -127,7 +127,7 @@ TEST(Verdict, ATaggerThatLosesItsEntitiesIsPoorThoughMostWordsAgree) {
     add_choices(comparison, i % 4 == 0 ? original : Numbers(20), original);
   }
   EXPECT_GT(comparison.mean(Measure::agreement), 0.96);
-  EXPECT_TRUE(is(judge(comparison), "poor", "\"F1 of the entities\" is 0.4"));
+  EXPECT_TRUE(is(judge(comparison), "poor", "the F1 of the entities is 0.4"));
 }
 
 TEST(Verdict, ARankerMustKeepItsOrderAndForCloseItsSize) {
@@ -184,7 +184,7 @@ TEST(Verdict, TheClassTokenOrAllLabelsTogetherCanRunAway) {
   Comparison embedding(Kind::embedding), labels(Kind::labels);
   add(embedding, {1, 0, 0, 1}, {1, 0, 1, 0}, {true, true});
   add(labels, {45, 46}, {-5, -4});
-  EXPECT_TRUE(is(judge(embedding), "poor", "class token\" reaches 0"));
+  EXPECT_TRUE(is(judge(embedding), "poor", "class token reaches 0"));
   EXPECT_TRUE(is(judge(labels), "poor", "reaches"));
 }
 

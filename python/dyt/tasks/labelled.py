@@ -77,11 +77,12 @@ def _spearman(original: list[float], converted: list[float], labels: list[float]
 
 
 def _word_error_rate(original: list[str], converted: list[str], labels: list[str]) -> Scored:
+    wanted = list(map(word_numbers, labels))
     theirs, ours = (
-        [measures.edit_distance(*word_numbers(*pair)) for pair in zip(labels, texts, strict=True)]
+        list(map(measures.edit_distance, wanted, map(word_numbers, texts)))
         for texts in (original, converted)
     )
-    figures = measures.paired_rate(theirs, ours, list(map(len, word_numbers(*labels))))
+    figures = measures.paired_rate(theirs, ours, list(map(len, wanted)))
     return Scored("word_error_rate", figures, original, converted, _minus(ours, theirs))
 
 

@@ -56,7 +56,7 @@ class Quality:
         converted, original, scored = map(_on_host, (ours.values, theirs.values, theirs.scored))
         self.comparison.add(converted, original, scored, targets)
         for texts in zip(ours.texts or (), theirs.texts or (), strict=False):
-            self.comparison.add_text(*word_numbers(*texts))
+            self.comparison.add_text(*map(word_numbers, texts))
         for row, example in enumerate(batch.examples):
             numbers = zip((ours, theirs), self.comparison.answers(before + row), strict=True)
             said, wanted = (self.task.in_words(batch, row, *each) for each in numbers)
@@ -71,7 +71,7 @@ class Quality:
     @property
     def distance(self) -> float:
         """From the original, in all the measures that decide. For choosing among conversions."""
-        return sum(self.comparison.distances)
+        return self.comparison.total_distance
 
     def as_json(self) -> dict[str, Any]:
         """It has nothing of the examples. What is not finite is None."""
@@ -98,11 +98,9 @@ def _on_host(x: Tensor) -> Tensor:
     return x.detach().cpu().contiguous()
 
 
-def word_numbers(*texts: str) -> list[list[int]]:
-    """Each text's words, with one number for equal words. Case and punctuation do not count."""
-    numbers: dict[str, int] = {}
-    words = (_WORD.findall(re.sub(r"['\u2019]", "", text.casefold())) for text in texts)
-    return [[numbers.setdefault(word, len(numbers)) for word in each] for each in words]
+def word_numbers(text: str) -> list[int]:
+    """Equal words get equal numbers. Case and punctuation do not count."""
+    return list(map(hash, _WORD.findall(re.sub(r"['\u2019]", "", text.casefold()))))
 
 
 @contextlib.contextmanager
