@@ -20,6 +20,7 @@ nav:
       - guides/convert-a-trained-model.md
       - guides/carry-the-scale.md
       - guides/your-data.md
+      - guides/read-the-verdict.md
       - guides/evaluate-and-improve.md
       - guides/probe-the-norms.md
       - guides/save-and-load.md

@@ -53,13 +53,16 @@ class Dataset:
 
     def stream(self, seed: int) -> Iterator[Batch]:
         """Batches to fit on, without end."""
-        task = self.task
-        examples = task.builtin_examples(seed) if self.is_builtin else epochs(self._parts[0], seed)
-        return (batch.inputs for batch in task.batches(examples, to_fit=True))
+        if self.is_builtin:
+            return self._to_fit(self.task.builtin_examples(seed))
+        return self._to_fit(epochs(self._parts.fitted, seed))
 
     def epoch(self, seed: int) -> Iterator[Batch]:
         """Each of the user's examples that `stream` has, once."""
-        examples = itertools.islice(epochs(self._parts.fitted, seed), len(self._parts.fitted))
+        fitted = self._parts.fitted
+        return self._to_fit(random.Random(seed).sample(fitted, len(fitted)))
+
+    def _to_fit(self, examples: Iterable[Example]) -> Iterator[Batch]:
         return (batch.inputs for batch in self.task.batches(examples, to_fit=True))
 
     @functools.cached_property
@@ -96,10 +99,8 @@ class Dataset:
         return self.scored(self._parts.held_out, most)
 
     def is_held_out(self, record: Example) -> bool:
-        return all(self.task.encoder.key(each) in self._held_out_keys for each in self._of(record))
-
-    def _of(self, record: Example) -> list[Example]:
-        return self.task.examples_from([record])
+        keys = map(self.task.encoder.key, self.task.examples_from([record]))
+        return self._held_out_keys.issuperset(keys)
 
     @functools.cached_property
     def _held_out_keys(self) -> set[str]:

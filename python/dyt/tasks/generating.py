@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +16,13 @@ from dyt.analysis.made_up_inputs import argument_names
 from dyt.analysis.outputs import Output
 from dyt.analysis.positions import position_limit
 from dyt.data.example import Example, TextColumns
-from dyt.tasks.encoding import Encoded, Processing
+from dyt.tasks.encoding import Encoded, Processing, groups
 from dyt.tasks.task import Answer, Task
 from dyt.tasks.texts import padded
 
 IGNORED = -100  # transformers' label for a token that does not count
 _MOST_WRITTEN, _MOST_TRANSCRIBED = 64, 224
+_WRITTEN_AT_ONCE, _WIDER = 48, 6
 _PREFIX_ROOM = 4  # Whisper starts with this many tokens of its own.
 
 
@@ -42,6 +44,17 @@ class Generation(Task):
     def _builtin_prompts(self) -> Sequence[str]:
         """A model with prefixes is not meant for bare English."""
         return [prompt for prompt in self.processing.prompts if prompt] or [""]
+
+    def batches(self, examples: Iterable[Example], *, to_fit: bool = False) -> Iterator[Encoded]:
+        """A step of writing takes hardly longer for many texts than for few, so many go at once."""
+        if self.processing.modality != "text":
+            yield from super().batches(examples, to_fit=to_fit)
+            return
+        wide = copy.copy(self.text_encoder)
+        wide.batch_tokens *= _WIDER
+        for pool in groups(examples, _WRITTEN_AT_ONCE):
+            written = list(map(self.complete, wide.batches(pool)))
+            yield from super().batches(pool, to_fit=True) if to_fit else written
 
     def complete(self, batch: Encoded) -> Encoded:
         if not all(example in self._written for example in batch.examples):
