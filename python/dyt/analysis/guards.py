@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from dyt.common.torch_internals import PARAMETERS, parameters_of
+from dyt.common.torch_internals import PARAMETERS, only_runs_forward, parameters_of
 
 _CONSTANTS = (bool, int, float, str, NoneType, EllipsisType, torch.dtype, torch.device)
 _READERS = (len, isinstance, getattr, hasattr)
@@ -138,6 +138,10 @@ class Trace:
 
     def call(self, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
         function = self.value(proxy)
+        if isinstance(function, nn.Module):
+            if not self.read("{}({})", only_runs_forward, proxy):
+                self.refuse("a part of it has a hook, which would no longer run")
+            return self._sandboxed(self.read("type({}).forward", proxy))(proxy, *args, **kwargs)
         if type(function) is MethodType:
             parts = self.read("{}.__func__", proxy), self.read("{}.__self__", proxy)
             return self.call(*parts, *args, **kwargs)

@@ -140,7 +140,7 @@ class DyTTrace(Trace):
             # Each axis is as long as its number.
             moved = getattr(torch.empty(term.axes, device="cpu"), name)(*args, **kwargs)
             term = replace(term, axes=tuple(moved.shape))
-        elif name in _SQUASHES and not kwargs and args in ((), (-1, 1)):
+        elif name in _SQUASHES and not kwargs and args in ((), (-1, 1), (-1, 1, False)):
             term = replace(term, steps=(*term.steps, (name, None, ())))
         elif name in ("mul", "add") and not kwargs:
             term = self._combine(name, term, *map(self._term, args))

@@ -144,6 +144,21 @@ def forward_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def only_runs_forward(module: nn.Module) -> bool:
+    """Whether calling it does nothing but call its class's `forward`."""
+    own, shared = vars(module), nn.modules.module
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or shared._has_any_global_hook()
+        or own.get("_compiled_call_impl")
+        or "forward" in own
+        or type(module).__call__ is not nn.Module.__call__
+    )
+
+
 def load_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
     return module._load_state_dict_pre_hooks
 

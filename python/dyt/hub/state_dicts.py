@@ -1,6 +1,7 @@
 """Lets a model that `dyt.convert` changed load the state dict of one that was calibrated.
 
 `dyt.calibrate` also takes query/key norms and stems, and may give the streams a carried scale.
+A stored model may also have an embedding scale where this one has none.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from dyt.hub.description import KEY, Record, validate
 from dyt.hub.restoration import Restoration, add_record_hook, infer, located
 from dyt.layer import DyT
 from dyt.surgery.carried import BASIS, layouts_in
+from dyt.surgery.embedding_scale import ATTRIBUTE
 
 _PENDING = "_dyt_restoration"
 
@@ -40,8 +42,13 @@ def _add_stored_layers(
         vars(model)[_PENDING] = _with_carried_scale(model, metadata.get(KEY))
         return
     squashes = {module.squash for module in model.modules() if isinstance(module, DyT)}
-    if len(squashes) == 1 and (record := infer(model, shapes, *squashes))["layers"]:
-        Restoration(model, record | {"embedding_scales": {}})
+    if len(squashes) != 1:
+        return
+    record = infer(model, shapes, *squashes)
+    tables = {name: model.get_submodule(name) for name in record["embedding_scales"]}
+    scales = {name: 1.0 for name, table in tables.items() if not hasattr(table, ATTRIBUTE)}
+    if record["layers"] or scales:
+        Restoration(model, record | {"embedding_scales": scales})
 
 
 def _with_carried_scale(model: nn.Module, record: Record | None) -> Restoration:

@@ -394,3 +394,34 @@ def test_a_first_call_in_a_checkpoint_or_a_transform_is_like_any_other():
         lambda m: torch.export.export(m, (x,)).module()(x),
     ):
         torch.testing.assert_close(*map(run, pair("four lines")))
+
+
+class WithChild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.alpha, self.weight = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.randn(C))
+        self.squash = nn.Tanh()
+
+    def forward(self, x):
+        return self.weight * self.squash(self.alpha * x)
+
+
+@pytest.mark.parametrize(
+    ("edit", "calls"),
+    [
+        (lambda m: None, 1),
+        (lambda m: setattr(m, "squash", nn.Hardtanh()), 1),
+        (lambda m: setattr(m, "squash", nn.Hardtanh(-2, 2)), 0),
+        (lambda m: setattr(m.squash, "forward", torch.sin), 0),
+        (lambda m: m.squash.register_forward_hook(lambda _, __, y: y / 2), 0),
+    ],
+)
+def test_a_squash_that_is_a_submodule_is_followed_through_edits(edit, calls, kernel_calls):
+    ours, x = WithChild(), 3 * torch.randn(2, 5, C)
+    twin = copy.deepcopy(ours)
+    assert dyt.adopt(nn.Sequential(ours), x).adopted == ("0",)
+    kernel_calls.clear()
+    for module in (ours, twin):
+        edit(module)
+    torch.testing.assert_close(ours(x), twin(x))
+    assert len(kernel_calls) == calls

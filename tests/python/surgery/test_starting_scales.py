@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from model_zoo import tiny_llama, tokens
 from plain_models import PlainModel
 
@@ -86,3 +87,15 @@ def test_only_a_whole_state_dict_without_scales_means_scales_of_1(prefix):
         assert scales(model) == starts != [1, 1]
     outer.load_state_dict(state)
     assert scales(model) == [1, 1]
+
+
+def test_a_stored_embedding_scale_loads_into_a_model_that_has_none():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config, ids = transformers.Qwen3Config(vocab_size=32, **sizes, **heads), torch.arange(12)[None]
+    only = {"include": "query_key", "exclude": ["attention", "feed_forward", "final"]}
+    stored, fresh = (dyt.convert(transformers.Qwen3Model(config), ids, **only) for _ in range(2))
+    state = stored.state_dict() | {"embed_tokens.dyt_scale.scale": torch.tensor([3.0])}
+    fresh.load_state_dict(state)
+    stored.embed_tokens.weight.data *= 3
+    torch.testing.assert_close(fresh(ids)[0], stored(ids)[0])
