@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import statistics
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +26,7 @@ def sign_of_training(model: nn.Module, norms: list[Norm]) -> str | None:
     layers = (m.weight for m in model.modules() if isinstance(m, nn.Linear))
     plain = (w for w in layers if type(w) is nn.Parameter and not w.is_meta and min(w.shape) >= 32)
     spikes = [_top_singular_ratio(matrix) for matrix in itertools.islice(plain, _SAMPLED_MATRICES)]
-    if spikes and statistics.median(spikes) > _TRAINED_SPIKE:
+    if spikes and torch.tensor(spikes, device="cpu").quantile(0.5) > _TRAINED_SPIKE:
         return "its linear layers are far from random matrices"
     return None
 
