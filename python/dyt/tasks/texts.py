@@ -39,10 +39,15 @@ class TextEncoder(Encoder):
         self.batch_tokens = BATCH_TOKENS * self.batch_factor
         self.vocabulary = vocabulary_size(model, tokenizer)
         own_pad = getattr(model.config, "pad_token_id", None)
-        self.pad_id: int = next(i for i in (own_pad, tokenizer.pad_token_id, 0) if i is not None)
+        pads = (i for i in (own_pad, tokenizer.pad_token_id, 0) if i is not None)
+        self.pad_id: int = next(filter(self._is_in_table, pads))
         # Without it, a classifier that reads each text's last token cannot find that token.
         self._can_pad = own_pad is not None or not hasattr(model, "score")
         self._takes_types = "token_type_ids" in argument_names(model.forward)
+
+    def _is_in_table(self, token: int) -> bool:
+        """A token for padding is often added to the tokenizer alone, or given as -1."""
+        return token >= 0 and token not in range(self.vocabulary, len(self.tokenizer))
 
     def key(self, example: Example) -> str:
         """Of a pair the longer text, since a passage often comes with several questions."""
@@ -115,7 +120,7 @@ class TextEncoder(Encoder):
         return ids[:-1] if ids and ids[-1] in self.tokenizer.all_special_ids else ids
 
     def checked(self, ids: Tensor) -> Tensor:
-        if (largest := int(ids.max())) in range(self.vocabulary, len(self.tokenizer)):
+        if not self._is_in_table(largest := int(ids.max())):
             raise DataError(
                 f"the data has the token {self.tokenizer.decode([largest])!r}, which the model's "
                 f"table of {self.vocabulary} tokens lacks; call resize_token_embeddings"
