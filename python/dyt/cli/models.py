@@ -254,7 +254,11 @@ def _config(source: Source) -> Any:
         )
     if settings.get("quantization_config"):  # Several quantisers fetch their kernels from the Hub.
         raise CommandError(f"{source} is quantised; pass the model that it was made from")
-    return type(source.read(transformers.AutoConfig)).from_dict(without_loader_keys(settings))
+    config = type(source.read(transformers.AutoConfig)).from_dict(without_loader_keys(settings))
+    if config.model_type == "timm_wrapper" and config.model_args:
+        # timm repeats the number of classes here, and the wrapper would then pass it twice.
+        config.model_args.pop("num_classes", None)
+    return config
 
 
 def _classes(config: Any) -> tuple[Any, Any]:
