@@ -177,7 +177,8 @@ def _signal_shapes(model: nn.Module, name: str) -> list[Shape]:
         shape for w in reversed(widths) for shape in ((_TOKENS, w), (1, _TOKENS, w))
     ]
     if name.startswith("pixel_values"):
-        size = _pair(setting("image_size", "img_size", "crop_size") or 224)
+        of_timm = (setting("pretrained_cfg") or {}).get("input_size")
+        size = _pair(setting("image_size", "img_size", "crop_size") or of_timm or 224)
         image = (setting("num_channels") or _input_channels(model), *size)
         return [(1, *image), (1, setting("num_frames", "frames_per_clip") or 2, *image), *patches]
     bins = setting("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")
