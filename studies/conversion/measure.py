@@ -10,9 +10,11 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
+import math
 import re
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,24 +22,26 @@ import torch
 from torch import nn
 
 import dyt
-from dyt.analysis.batches import run, sent_to
+from dyt.analysis.batches import run
 from dyt.bench.results import processor_name
 from dyt.cli.convert.request import Request
 from dyt.cli.convert.steps import Conversion
-from dyt.cli.inputs import dataset_of
 from dyt.cli.reading import read
 from dyt.cli.workspace import Workspace
 from dyt.common.files import write_json
 from dyt.common.timing import interleave, quartiles
-from dyt.data.datasets import Labelled, RunningText, Texts, shuffled
 from dyt.post_training.precision import running_in
+from dyt.tasks.dataset import Dataset, shuffled
+from dyt.tasks.encoding import Encoded, groups
+from dyt.tasks.language import LanguageModelling
+from dyt.tasks.quality import Reference
+from dyt.tasks.task import Task
 
 VERSION = 2
 ROUNDS = 15
 _EXAMPLES, _TOKENS = 200, 2048  # of each set
 _WINDOWS = (32, 128, 2048)  # The last is cut to the model's limit.
 _LINES_IN_A_PASSAGE = 8
-_TRANSCRIPT_TOKENS = 16
 # WikiText comes cut into words, with marks that no model has met in its training.
 _WIKITEXT_MARKS = (
     (r" @(.)@ ", r"\1"),
@@ -47,72 +51,59 @@ _WIKITEXT_MARKS = (
 )
 
 
-def test_sets(conversion: Conversion, name: str, path: Path) -> dict[str, list[Labelled]]:
-    subject, dataset = conversion.subject, conversion.dataset
-    found = read(path, subject.modality, subject.preprocessor, split="test")
-    if found.corpus is None:
-        batches = dataset_of(subject, found).everything()
-        first = next(batches)
-        return {name: [first, *itertools.islice(batches, _EXAMPLES // len(first.labels) - 1)]}
-    lines = [line for line in found.corpus.texts if not line.strip().startswith("= ")]
+def unmarked(text: str) -> str:
     for pattern, replacement in _WIKITEXT_MARKS:
-        lines = [re.sub(pattern, replacement, line) for line in lines]
-    if isinstance(dataset, Texts):
-        sentences = [line for line in lines if len(line.split()) >= 5]
-        return {name: dataset.labelled([s[:500] for s in shuffled(sentences)[:_EXAMPLES]])}
-    assert isinstance(dataset, RunningText)
-    starts = range(0, len(lines), _LINES_IN_A_PASSAGE)
-    passages = shuffled(["\n".join(lines[i : i + _LINES_IN_A_PASSAGE]) for i in starts])
-    return {
-        f"{name}, {length}": dataset.labelled([p[: 8 * length] for p in passages], length, _TOKENS)
-        for length in sorted({min(length, subject.token_limit) for length in _WINDOWS})
-    }
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
-def same_transcripts(conversion: Conversion, model: Any, batches: list[Labelled]) -> float:
-    """The original's transcript is the decoder's input. Special tokens do not count."""
-    same, decode = [], conversion.subject.processor.batch_decode
-    for batch in batches:
-        inputs = {key: x for key, x in batch.inputs.items() if not key.startswith("decoder_")}
-        theirs = batch.inputs["decoder_input_ids"]
-        ours = model.generate(**sent_to(model, inputs), max_new_tokens=2 * _TRANSCRIPT_TOKENS)
-        texts = [decode(ids, skip_special_tokens=True) for ids in (ours, theirs)]
-        same.append(texts[0] == texts[1])
-    return sum(same) / len(same)
+def test_sets(task: Task, name: str, path: Path) -> dict[str, list[Encoded]]:
+    found = read(path, str(task.processing.modality), split="test", columns=task.columns)
+    if not isinstance(task, LanguageModelling):
+        examples = [
+            replace(each, texts=tuple(unmarked(text)[:500] for text in each.texts))
+            for each in found.examples
+            if each.file or (len(str(each).split()) >= 5 and not str(each).strip().startswith("= "))
+        ]
+        return {name: list(Dataset(task, examples).everything(_EXAMPLES))}
+    lines = (unmarked(line) for line in found.texts if not line.strip().startswith("= "))
+    passages = shuffled(["\n".join(group) for group in groups(lines, _LINES_IN_A_PASSAGE)])
+    sets, encoder = {}, task.encoder
+    for length in sorted({min(length, task.processing.token_limit) for length in _WINDOWS}):
+        windows = encoder.windows((encoder.ids_of(p[: 8 * length]) for p in passages), [length])
+        count = math.ceil(_TOKENS / max(length, encoder.batch_tokens))
+        sets[f"{name}, {length}"] = list(itertools.islice(windows, count))
+    return sets
 
 
-def accuracies(conversion: Conversion, model: nn.Module, path: Path) -> dict[str, Any]:
+def accuracies(task: Task, model: nn.Module, path: Path) -> dict[str, Any]:
     """For a classifier of pictures, in folders that are named by their classes' numbers."""
-    from dyt.cli.evaluate.examples import Examples
+    examples = shuffled(read(path, "image", split="test", label="folder").examples)[:_EXAMPLES]
+    batches = (batch.inputs for batch in task.batches(examples))
+    found = dyt.evaluate(model, task.model, batches, [each.label for each in examples])
+    figures = {key: {"mean": each["converted"]} for key, each in found.items()}
+    figures["original_accuracy"] = {"mean": found["accuracy"]["original"]}
+    return {"examples": len(examples), **figures}
 
-    found = read(path, "image", split="test", label="folder")
-    examples = Examples(conversion.subject, found, "folder", _EXAMPLES)
-    return dyt.evaluate(model, conversion.original, examples.batches(), examples.labels)
 
-
-def score(conversion: Conversion, model: Any, name: str, path: Path) -> dict[str, Any]:
+def score(task: Task, model: nn.Module, name: str, path: Path) -> dict[str, Any]:
     if type(model).__name__.endswith("ForImageClassification"):
-        with running_in(model, conversion.dtype):
-            found = accuracies(conversion, model, path)
-        figures = {key: {"mean": each["converted"]} for key, each in found.items()}
-        figures["original_accuracy"] = {"mean": found["accuracy"]["original"]}
-        return {name: {"examples": found.examples, **figures}}  # type: ignore[attr-defined]
+        return {name: accuracies(task, model, path)}
     scores = {}
-    for title, batches in test_sets(conversion, name, path).items():
-        if conversion.subject.modality == "audio" and model.can_generate():
-            with running_in(model, conversion.dtype):
-                figures = {"transcripts": {"mean": same_transcripts(conversion, model, batches)}}
-        else:
-            figures = conversion.compare(model, batches)["measures"]
-        scores[title] = {"examples": sum(len(batch.labels) for batch in batches), **figures}
-        print(title, {key: round(each["mean"], 4) for key, each in figures.items()}, flush=True)
+    for title, batches in test_sets(task, name, path).items():
+        quality = Reference(task, batches).compare(model)
+        figures = quality.as_json()["measures"]
+        if shares := quality.comparison.values("text_agreement"):
+            figures["transcripts"] = {"mean": shares.count(1) / len(shares)}
+        scores[title] = {"examples": len(quality.examples), **figures}
+        print(title, {key: each["mean"] for key, each in figures.items()}, flush=True)
     return scores
 
 
 @torch.no_grad()
 def relative_time(conversion: Conversion, model: nn.Module) -> dict[str, float]:
     """The converted model's time over the original's, round by round."""
-    batch = conversion.held_out[0].inputs
+    batch = conversion.dataset.held_out[0].inputs
     models = {"original": conversion.original, "converted": model}
     jobs = {name: functools.partial(run, each, batch) for name, each in models.items()}
     times = interleave(jobs, ROUNDS, time.process_time)
@@ -143,13 +134,14 @@ def main() -> None:
         model = dyt.from_pretrained(output).to(conversion.original.device)
         scores: dict[str, dict[str, Any]] = {}
         for dtype in filter(None, (arguments.dtype, arguments.also)):
-            conversion.dtype, scores[dtype] = getattr(torch, dtype), {}
-            for name, _, path in (test.partition("=") for test in arguments.test):
-                scores[dtype] |= score(conversion, model, name, Path(path))
+            scores[dtype] = {}
+            with running_in(model, getattr(torch, dtype)):
+                for name, _, path in (test.partition("=") for test in arguments.test):
+                    scores[dtype] |= score(conversion.task, model, name, Path(path))
         slowdown = relative_time(conversion, model)
 
     name, kept = Path(arguments.model).name, len(record["kept"])
-    facts = ("method", "dtype", "minutes", "steps", "added_bytes", "stress", "versions")
+    facts = ("method", "dtype", "minutes", "steps", "added_bytes", "versions")
     result = {
         "version": VERSION,
         "model": name,
@@ -158,6 +150,8 @@ def main() -> None:
         "cpu_seconds": round(seconds),
         "kept": kept,
         **{fact: record[fact] for fact in facts},
+        # By this table.py knows a language model.
+        "stress": record["stress"] if isinstance(conversion.task, LanguageModelling) else None,
         "relative_time": slowdown,
         "scores": scores,
     }

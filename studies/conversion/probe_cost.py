@@ -10,7 +10,7 @@ import torch
 
 import dyt
 from dyt.analysis.batches import run
-from dyt.cli.inputs import open_inputs
+from dyt.cli.inputs import DataOptions, open_inputs
 
 
 def main() -> None:
@@ -20,10 +20,11 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    subject, dataset, _ = open_inputs(arguments.model, arguments.data, None, "cpu", copies=1.3)
+    data = DataOptions(arguments.data)
+    subject, dataset, _ = open_inputs(arguments.model, data, "cpu", copies=1.3)
 
     for count in arguments.batches:
-        batches = list(itertools.islice(dataset.once(), count))
+        batches = [batch.inputs for batch in itertools.islice(dataset.everything(), count)]
         dyt.probe(subject.model, batches[:1])  # to warm up
         times: dict[str, list[float]] = {"forward": [], "probe": []}
         for _ in range(arguments.rounds):

@@ -18,7 +18,8 @@ from onnxruntime.quantization import QuantType, quantize_static
 from dyt.cli import app, inputs, origin
 from dyt.cli.export.inputs import find_inputs
 from dyt.cli.export.int8 import write_int8
-from dyt.cli.export.pooling import pooled
+from dyt.cli.export.pooling import pooled, pooling_in
+from dyt.cli.options import POOR_STATUS
 from dyt.integer.simulation import Simulation
 from dyt.onnx.writing import write
 
@@ -35,24 +36,25 @@ def main() -> None:
     given = parser.parse_args()
     options = [f"--{name}={x}" for name in ("data", "original") if (x := getattr(given, name))]
     options += [*(f"--size={size}" for size in given.size), f"--output={given.files}/dyt.onnx"]
-    if app(["export", given.converted, "--int8", "--overwrite", *options], standalone_mode=False):
+    arguments = ["export", given.converted, "--int8", "--overwrite", *options]
+    if app(arguments, standalone_mode=False) not in (None, POOR_STATUS):
         raise SystemExit(1)
 
     record = origin.read_record(given.converted)
     source = origin.find_original(given.converted, record, given.original)
     subject, dataset, _ = inputs.open_inputs(
-        source.name, given.data, None, "cpu", copies=1, revision=source.revision
+        source.name, inputs.DataOptions(given.data), "cpu", copies=1, revision=source.revision
     )
-    free = find_inputs(subject.model)
+    free, pooling = find_inputs(subject.model), pooling_in(Path(given.converted), None)
     assert free is not None
     made_up = free.fixed_to({k: int(n) for k, n in (size.split("=") for size in given.size)})
-    batches = list(map(free.fitted, inputs.calibration_batches(subject, dataset, seed=0)))
+    batches = list(map(free.fitted, inputs.calibration_batches(dataset, seed=0)))
     simulation = Simulation(subject.model, free.make())
     simulation.calibrate(batches)
-    write_int8(simulation, made_up, subject.embed, given.files / "original.onnx", [])
+    write_int8(simulation, made_up, pooling, given.files / "original.onnx", [])
     if given.peer:
         exact = given.files / "float32.onnx"
-        write(pooled(subject.model, subject.embed), made_up.make(), exact, False, made_up.free_axes)
+        write(pooled(subject.model, pooling), made_up.make(), exact, False, made_up.free_axes)
         feeds = ({name: x.numpy() for name, x in batch.items()} for batch in batches)
         reader = types.SimpleNamespace(get_next=lambda: next(feeds, None))
         # Its faster setting on x86.

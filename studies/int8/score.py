@@ -8,40 +8,62 @@ The result goes to results/, for page.py. It holds nothing of the data.
 from __future__ import annotations
 
 import argparse
-import csv
-import itertools
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnxruntime
-import scipy.stats
 import torch
 from torch import nn
 
 import dyt
+from dyt.analysis.batches import run
 from dyt.cli import inputs, origin
 from dyt.cli.export.inputs import find_inputs
 from dyt.cli.export.int8 import File
-from dyt.cli.export.pooling import pooled
-from dyt.cli.models import Subject
 from dyt.cli.reading import read
 from dyt.common.files import write_json
-from dyt.data.datasets import Labelled, Texts, shuffled
-from dyt.post_training.quality import closeness, output_of
+from dyt.data.example import Example
+from dyt.tasks.dataset import Dataset
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.evaluation import Scoring
+from dyt.tasks.quality import Reference
+from dyt.tasks.task import Task
 
 VERSION = 1
 _SENTENCES, _CLIPS = 500, 40
+_MEASURES = ("cosine", "agreement", "relative_error")  # The first that a task has is given.
 
 
-def examples(subject: Subject, path: Path) -> list[Labelled]:
-    found = read(path, subject.modality, subject.preprocessor, split="test")
-    dataset = inputs.dataset_of(subject, found)
-    if found.corpus is None or not isinstance(dataset, Texts):
-        return list(itertools.islice(dataset.everything(), _CLIPS))
-    text = re.sub(r" @(.)@ | ?<unk>", r"\1", "\n".join(found.corpus.texts))  # WikiText's marks
-    lines = re.split(r"(?<=\.) |\n", text)
-    return dataset.labelled(shuffled([s for s in lines if len(s.split()) >= 5])[:_SENTENCES])
+def examples(task: Task, path: Path) -> Iterable[Encoded]:
+    found = read(path, str(task.processing.modality), split="test")
+    if found.corpus is None:
+        return Dataset(task, found.examples).everything(_CLIPS)
+    text = re.sub(r" @(.)@ | ?<unk>", r"\1", "\n".join(found.texts))  # WikiText's marks
+    lines = [Example((s,)) for s in re.split(r"(?<=\.) |\n", text) if len(s.split()) >= 5]
+    return Dataset(task, lines).everything(_SENTENCES)
+
+
+def closeness(reference: Reference, model: nn.Module) -> dict[str, float | None]:
+    task, comparison = reference.task, reference.compare(model).comparison
+    measure = next(name for name in _MEASURES if name in comparison.measures)
+    found = {measure: comparison.mean(measure)}
+    if task.processing.modality != "text":
+        means = []
+        for batch in (each.inputs for each in reference.batches):
+            ours, theirs = (task.read(run(m, batch), batch).values for m in (model, task.model))
+            means.append(torch.cosine_similarity(ours, theirs, dim=-1).mean(dim=1))
+        found["cosine of each token"] = float(torch.cat(means).mean())
+    return found
+
+
+def spearman(task: Task, model: nn.Module, batches: list[Encoded]) -> float:
+    scoring = Scoring(task, has_labels=True)
+    for batch in batches:
+        scoring.add(model, batch)
+    labels = [each.label for each in scoring.quality.examples if each.label is not None]
+    return float(scoring.result(task.mapped_labels(labels))["spearman"]["converted"])
 
 
 @torch.no_grad()
@@ -57,58 +79,35 @@ def main() -> None:
     given = parser.parse_args()
     record = origin.read_record(given.converted)
     source = origin.find_original(given.converted, record, given.original)
-    subject = inputs.open_model(source.name, None, "cpu", copies=2, revision=source.revision)
-    made_up = find_inputs(subject.model)
+    no_data = inputs.DataOptions()
+    task = inputs.open_model(source.name, no_data, "cpu", copies=2, revision=source.revision).task
+    made_up = find_inputs(task.model)
     assert made_up is not None
-    models: dict[str, nn.Module] = {
-        "original": pooled(subject.model, subject.embed),
-        "dyt": pooled(dyt.from_pretrained(given.converted), subject.embed),
-    }
+    models = {"original": task.model, "dyt": dyt.from_pretrained(given.converted)}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     for name in list(models):
         session = onnxruntime.InferenceSession(given.files / f"{name}.onnx", options)
         models[f"{name}, int8"] = File(session)
 
-    def outputs(batch: Labelled) -> dict[str, Any]:
-        return {name: output_of(m, made_up.fitted(batch.inputs)) for name, m in models.items()}
+    def fitted(batches: Iterable[Encoded]) -> list[Encoded]:
+        return [replace(batch, inputs=made_up.fitted(batch.inputs)) for batch in batches]
 
-    scores: dict[str, dict[str, list[float]]] = {}
+    means: dict[str, dict[str, float | None]] = {}
     for title, _, path in (test.partition("=") for test in given.test):
-        for found in map(outputs, examples(subject, Path(path))):
-            for name, ours in found.items():
-                theirs = found["original"]
-                measures = closeness(ours, theirs)
-                measures.pop("divergence", None)
-                if subject.modality != "text":
-                    each = torch.cosine_similarity(ours.values, theirs.values, dim=-1)
-                    measures["cosine of each token"] = each.mean(dim=1)
-                for measure, values in measures.items():
-                    row = scores.setdefault(f"{title}, {measure}", {})
-                    row.setdefault(name, []).extend(values.tolist())
-    means = {k: {name: sum(v) / len(v) for name, v in row.items()} for k, row in scores.items()}
-
+        reference = Reference(task, fitted(examples(task, Path(path))))
+        for name, model in models.items():
+            for measure, mean in closeness(reference, model).items():
+                means.setdefault(f"{title}, {measure}", {})[name] = mean
     if given.pairs:
-        with given.pairs.open(encoding="utf-8", newline="") as file:
-            rows = list(csv.reader(file))
-        dataset = inputs.dataset_of(subject, None)
-        assert isinstance(dataset, Texts)
-        vectors: dict[str, dict[str, Any]] = {name: {} for name in models}
-        for batch in dataset.labelled(sorted({text for row in rows for text in row[:2]})):
-            for name, ours in outputs(batch).items():
-                vectors[name] |= zip(batch.labels, ours.pooled("mean"), strict=True)
-        means["STS-B, Spearman"] = {
-            name: scipy.stats.spearmanr(
-                [float(torch.cosine_similarity(of[a], of[b], dim=0)) for a, b, _ in rows],
-                [float(row[2]) for row in rows],
-            ).statistic
-            for name, of in vectors.items()
-        }
+        pairs = read(given.pairs, "text", split="test", columns=task.label_columns(), label="3")
+        batches = fitted(task.labelled_batches(pairs.examples))
+        means["STS-B, Spearman"] = {name: spearman(task, m, batches) for name, m in models.items()}
 
     title = given.title or Path(record["model"]).name
     runs = [*record["earlier"], record]
     facts = {key: record[key] for key in ("int8", "versions")}
-    facts |= {key: sum(run[key] or 0 for run in runs) for key in ("minutes", "steps")}
+    facts |= {key: sum(each[key] or 0 for each in runs) for key in ("minutes", "steps")}
     file_name = re.sub(r"\W+", "-", title) + ("-int8" if record["int8"] else "") + ".json"
     given.results.mkdir(exist_ok=True)
     write_json(

@@ -30,6 +30,11 @@ def test_a_run_goes_from_the_script_into_the_table(tmp_path):
     assert "| gpt2" not in page.read_text()
 
 
+def test_the_cost_of_probing_is_given_for_each_number_of_batches(tmp_path, capsys):
+    script("probe_cost.py", save("bert", tmp_path), "--batches", 1, 2, "--rounds", 1)
+    assert [line[:9] for line in capsys.readouterr().out.splitlines()] == ["1 batches", "2 batches"]
+
+
 def test_the_docs_show_the_committed_results(tmp_path):
     page = tmp_path / "page.md"
     page.write_bytes(PAGE.read_bytes())
