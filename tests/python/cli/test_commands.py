@@ -16,6 +16,9 @@ import dyt
 from dyt.cli.convert.steps import Conversion
 from dyt.post_training import timing
 from dyt.report.page import write_report
+from dyt.tasks.choosing import task_for
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.quality import Reference
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -86,10 +89,10 @@ def spoil(model):
 
 @pytest.mark.parametrize("survivor", ["calibrated", "plain_swap"])
 def test_the_best_model_seen_is_saved(tmp_path, bert, monkeypatch, survivor):
-    calibrate, distil = dyt.calibrate, Conversion._distil
+    calibrated, distil = Conversion._calibrated, Conversion._distil
     monkeypatch.setattr(Conversion, "_distil", lambda c, model: (distil(c, model), spoil(model))[0])
     if survivor == "plain_swap":
-        monkeypatch.setattr(dyt, "calibrate", lambda *a, **k: spoil(calibrate(*a, **k)))
+        monkeypatch.setattr(Conversion, "_calibrated", lambda c: spoil(calibrated(c)))
     (tmp_path / "two.txt").write_text("the dog runs\nthe ship is light")
     options = ["--minutes", 1e-6, "--data", tmp_path / "two.txt"]
     result, record = converted(bert, tmp_path / "out", *options)
@@ -115,12 +118,13 @@ def test_a_classifier_that_always_gives_one_answer_is_not_the_best():
 
     original = Fixed([5] * 7 + [-5] * 3)
     odds = {"constant": [0.8] * 10, "informed": [5] * 4 + [-5] * 6, "broken": [torch.nan] * 10}
-    stages = {name: compare(Fixed(o), original, [({}, "0123456789")]) for name, o in odds.items()}
-    constant, informed = (stages[name]["measures"] for name in ("constant", "informed"))
+    reference = Reference(task_for(original), [Encoded({})])
+    stages = {name: reference.compare(Fixed(each)) for name, each in odds.items()}
+    constant, informed = (stages[name].as_json()["measures"] for name in ("constant", "informed"))
     assert constant["divergence"]["mean"] < informed["divergence"]["mean"]
     assert constant["agreement"]["mean"] == informed["agreement"]["mean"]
-    assert stages["informed"]["kappa"] == pytest.approx((0.7 - 0.46) / (1 - 0.46))
-    assert best(stages) == "informed"
+    assert stages["informed"].as_json()["kappa"] == pytest.approx((0.7 - 0.46) / (1 - 0.46))
+    assert min(stages, key=lambda name: stages[name].distance) == "informed"
 
 
 def test_timing_on_a_slow_machine_makes_few_calls(monkeypatch):

@@ -10,6 +10,7 @@ import soundfile
 import torch
 import transformers
 from PIL import Image
+from task_models import report
 from trained_models import build, command, error_line, sentences
 
 import dyt
@@ -31,9 +32,8 @@ def text_model(folder, original, words):
 
 
 def figures(measure, *arguments):
-    result = command("eval", *arguments, "--json")
-    assert result.exit_code == 0, result.output
-    return [json.loads(result.stdout)[measure][side] for side in ("original", "converted")]
+    found = report("eval", *arguments)[measure]
+    return [found["original"], found["converted"]]
 
 
 def table(path, *columns):

@@ -176,7 +176,7 @@ def test_bad_data_and_options(tmp_path, bert, out):
     data.write_text("\n\n")
     assert "no text" in refusal(bert, out, "--data", data)
     data.write_text("the dog\nthe dog")
-    assert "only one text" in refusal(bert, out, "--data", data)
+    assert "only one example" in refusal(bert, out, "--data", data)
     assert "--minutes" in refusal(bert, out, "--minutes", "nan")
     assert "keep='x'" in refusal(bert, out, "--keep", "x")
     assert "--device abacus" in refusal(bert, out, "--device", "abacus")

@@ -12,6 +12,7 @@ from trained_models import build, command, converted, error_line, save, sentence
 import dyt
 from dyt.cli.convert import checkpoints
 from dyt.cli.convert.steps import Conversion
+from dyt.post_training.calibration import Calibration
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +88,7 @@ def test_a_run_resumes_after_a_touch_with_its_output_among_the_data(bert, tmp_pa
         patch.setattr(Conversion, "after_step", interrupt)
         assert command("convert", bert, "-o", *arguments[1:]).exit_code == 130
     os.utime(file, (1, 1))
-    monkeypatch.setattr(dyt, "calibrate", None)
+    monkeypatch.setattr(Calibration, "run", None)
     assert "Resuming after 1 steps" in converted(*arguments)[0].stderr
 
 
@@ -137,5 +138,5 @@ def test_a_run_resumes_after_a_damaged_picture_is_taken_out(tmp_path, monkeypatc
         assert "cannot read" in error_line(command("convert", arguments[0], "-o", *arguments[1:]))
     for file in data.glob("[0-5].jpg"):
         file.unlink()
-    monkeypatch.setattr(dyt, "calibrate", None)
+    monkeypatch.setattr(Calibration, "run", None)
     assert "Resuming" in converted(*arguments)[0].stderr

@@ -12,7 +12,8 @@ from onnx_sessions import run, session
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from trained_models import command, converted, error_line, save, sentences
+from task_models import saved
+from trained_models import build, command, converted, error_line, save, sentences
 
 import dyt
 from dyt.cli.convert import checkpoints
@@ -115,9 +116,11 @@ def test_a_run_resumes_in_its_int8_part_and_goes_on_in_int8(home, tmp_path, monk
 
 def test_pictures_calibrate_on_data_at_a_fixed_size_and_a_kept_norm_is_listed(tmp_path):
     (data := tmp_path / "data").mkdir()
-    for i in range(30):
+    for i in range(90):  # A verdict needs 30 that are held out.
         Image.fromarray(torch.randint(255, [16, 16, 3]).byte().numpy()).save(data / f"{i}.png")
-    vit, folder, path = save("vit", tmp_path / "vit"), tmp_path / "out", tmp_path / "m.onnx"
+    classifier, processor = build("vit")  # It has one answer for all, so its head is left out.
+    vit = saved(tmp_path / "vit", classifier.vit, processor)
+    folder, path = tmp_path / "out", tmp_path / "m.onnx"
     converted(vit, folder, "--data", data, "--method", "curve", "--keep", "final")
     assert "--data" in error_line(command("export", folder, "-o", path, "--int8"))
     result = command("export", folder, "-o", path, "--int8", "--data", data, "--size", "batch=3")

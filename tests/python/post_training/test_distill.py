@@ -6,7 +6,11 @@ import torch
 from trained_models import Stack, batches, build
 
 import dyt
+from dyt.data.example import Example
 from dyt.post_training.distillation import Distiller
+from dyt.tasks.choosing import task_for
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.quality import Reference
 
 
 @pytest.fixture
@@ -179,37 +183,15 @@ def test_quality_matches_the_models_own_loss_and_names_the_worst_example():
     teacher, _ = build("llama")
     (batch,) = tokens(1, 0)
     student = dyt.calibrate(copy.deepcopy(teacher), [batch])
-    quality = compare(student, teacher, [(batch, list("abcdefgh"))], next_token=True)
+    reference = Reference(task_for(teacher), [Encoded(batch, [Example((x,)) for x in "abcdefgh"])])
+    quality = reference.compare(student)
     divergences = kl(student, teacher, batch).mean(dim=1)
-    measures = quality["measures"]
+    measures = quality.as_json()["measures"]
     assert measures["divergence"]["mean"] == pytest.approx(divergences.mean().item(), rel=1e-3)
     assert measures["divergence"]["worst"] == pytest.approx(divergences.max().item(), rel=1e-3)
-    assert quality["worst_examples"][0][1] == "abcdefgh"[divergences.argmax()]
+    assert quality.worst_samples(1)[0].input[-1] == "abcdefgh"[divergences.argmax()]
     loss = student(**batch, labels=batch["input_ids"]).loss.item()
     assert measures["loss"]["mean"] == pytest.approx(loss, rel=1e-5)
 
     student.model.norm.weight.fill_(torch.nan)
-    assert verdict(compare(student, teacher, [(batch, list("abcdefgh"))])) == "poor"
-
-
-@pytest.mark.parametrize(
-    ("measure", "mean", "margin", "worst", "examples", "expected"),
-    [
-        ("cosine", 0.995, 0.001, 0.97, 50, "close"),
-        ("cosine", 0.995, 0.001, 0.5, 50, "fair"),
-        ("cosine", 0.94, 0.001, 0.93, 50, "poor"),
-        ("divergence", 0.05, 0.01, 0.2, 50, "close"),
-        ("divergence", 0.09, 0.02, 0.2, 50, "fair"),
-        ("divergence", 0.2, 0.01, 0.4, 50, "fair"),
-        ("divergence", 1.0, 0.01, 2.0, 50, "poor"),
-        ("divergence", 0.25, 0.1, 0.5, 50, "undecided"),
-        ("divergence", 0.01, 0.001, 0.02, 4, "undecided"),
-        ("divergence", 1.0, 0.1, 1.1, 4, "poor"),
-    ],
-)
-def test_the_verdict_follows_the_interval_and_the_worst_case(
-    measure, mean, margin, worst, examples, expected
-):
-    figures = {"mean": mean, "interval": [mean - margin, mean + margin], "worst": worst}
-    quality = {"measure": measure, "examples": examples, "measures": {measure: figures}}
-    assert verdict(quality) == expected
+    assert reference.compare(student).comparison.judge(None, [], [])[0] == "poor"

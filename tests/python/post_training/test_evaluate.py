@@ -147,7 +147,21 @@ def test_labels_that_do_not_fit_are_an_error(shape, labels, message):
         dyt.evaluate(model, model, rows(4), labels)
 
 
-def test_without_the_extra_the_error_names_it(monkeypatch):
+def test_the_interval_of_a_heavy_tailed_mean_seldom_ends_below_the_truth():
+    # Each example's relative error is log-normal.
+    truth, ours, students = 0.01 * math.exp(1.5**2 / 2), 0, 0
+    for errors in 0.01 * (1.5 * torch.randn(40, 46)).exp():
+        models = Fixed(1 + errors[:, None].expand(46, 2), "y"), Fixed(torch.ones(46, 2), "y")
+        ours += (
+            dyt.evaluate(*models, rows(46, 46))["relative_error"]["converted_interval"][1] < truth
+        )
+        students += errors.mean() + 2 * errors.std() / math.sqrt(46) < truth
+    assert ours <= 2 < students
+
+
+def test_it_needs_no_scipy(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.stats", None)
-    with pytest.raises(ImportError, match=r"dyt\[eval\]"):
-        dyt.evaluate(Fixed([[1]]), Fixed([[1]]), rows(1))
+    model = Fixed(torch.arange(12)[:, None])
+    assert dyt.evaluate(model, model, rows(12), range(12))["spearman"][
+        "converted"
+    ] == pytest.approx(1)

@@ -6,25 +6,32 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from trained_models import build, sentences, tokenizer
 
-from dyt.data.builtin_text import BuiltinText
-from dyt.data.datasets import Media, RunningText, Texts, split
+from dyt.data.example import Example
 from dyt.data.files import DataError
-from dyt.data.sampling import sample_text
+from dyt.tasks.builtin_text import BuiltinText
+from dyt.tasks.choosing import task_for
+from dyt.tasks.dataset import Dataset
+from dyt.tasks.encoding import Processing
+from dyt.tasks.sampling import sample_text
 
 
-def test_held_out_texts_are_never_trained_on_even_when_repeated():
-    dataset = Texts(tokenizer(), sentences(60) * 3, tokens=64, limit=32)
+def of_texts(family, words, texts, limit=32):
+    task = task_for(build(family)[0], Processing("text", words, token_limit=limit))
+    return Dataset(task, [Example((text,)) for text in texts])
+
+
+def test_held_out_texts_are_never_trained_on_or_chosen_by_even_when_repeated():
+    dataset = of_texts("bert", tokenizer(), sentences(60) * 3)
 
     def rows(batches):
         return {tuple(row[row != 0].tolist()) for batch in batches for row in batch["input_ids"]}
 
-    held_out = rows(batch.inputs for batch in dataset.held_out())
+    held_out = rows(batch.inputs for batch in dataset.held_out)
     trained = rows(itertools.islice(dataset.stream(seed=1), 100))
-    assert (len(held_out), len(trained), len(held_out & trained)) == (10, 50, 0)
+    parts = (held_out, rows(dataset.validation), trained)
+    assert (*map(len, parts), len(set.union(*parts))) == (20, 5, 35, 60)
 
 
 def test_builtin_text_holds_out_what_it_never_gives():
@@ -36,10 +43,10 @@ def test_builtin_text_holds_out_what_it_never_gives():
 
 
 def test_every_window_opens_as_the_tokenizer_does_and_fits_the_model():
-    dataset = RunningText(tokenizer(opening=True), sentences(200), tokens=64, limit=32)
+    dataset = of_texts("llama", tokenizer(opening=True), sentences(400))
     for batch in itertools.islice(dataset.stream(seed=0), 8):
-        assert batch["input_ids"].shape == (2, 32)
-        assert (batch["input_ids"] == 2).nonzero().tolist() == [[0, 0], [1, 0]]
+        assert batch["input_ids"].shape == (16, 32)
+        assert (batch["input_ids"] == 2).nonzero().tolist() == [[row, 0] for row in range(16)]
 
 
 def test_sampled_text_follows_the_models_own_distribution_past_its_end_token():
@@ -64,36 +71,35 @@ def test_the_clips_of_a_recording_are_all_fitted_on_or_all_held_out(tmp_path):
     files = [tmp_path / f"{level}.wav" for level in range(3)]
     for level, file in enumerate(files):
         soundfile.write(file, np.full(4000, level / 10), 100)
-    dataset = Media(processor, files, "audio", 1)
-    held_out = {batch.inputs["level"] for batch in dataset.held_out()}
+    task = task_for(build("wav2vec2")[0], Processing("audio", processor))
+    dataset = Dataset(task, [Example(file=file) for file in files])
+    held_out = {batch.inputs["level"] for batch in dataset.held_out}
     fitted = {batch["level"] for batch in itertools.islice(dataset.stream(0), 30)}
-    assert sorted([*held_out, *fitted]) == [0, 1, 2]
-    with pytest.raises(DataError, match="only one file"):
-        Media(processor, files[:1], "audio", 1).held_out()
+    chosen_by = {batch["level"] for batch in dataset.validation}
+    assert sorted([*held_out, *chosen_by, *fitted]) == [0, 1, 2]
+    with pytest.raises(DataError, match="only one example"):
+        next(Dataset(task, [Example(file=files[0])]).stream(0))
 
 
 def test_the_pieces_of_a_long_text_are_all_fitted_on_or_all_held_out():
     texts = [f"{word} " * count for word, count in (("dog", 99), ("king", 98), ("ship", 97))]
-    dataset = Texts(tokenizer(), texts, 64, 8)
-    held_out = {int(i) for batch in dataset.held_out() for i in batch.inputs["input_ids"][:, 0]}
+    dataset = of_texts("bert", tokenizer(), texts, limit=8)
+    held_out = {int(i) for batch in dataset.held_out for i in batch.inputs["input_ids"][:, 0]}
     fitted = {int(i) for b in itertools.islice(dataset.stream(0), 30) for i in b["input_ids"][:, 0]}
-    assert (len(held_out), len(fitted - held_out), len(fitted)) == (1, 2, 2)
+    chosen_by = {int(i) for batch in dataset.validation for i in batch["input_ids"][:, 0]}
+    assert [len(held_out), len(chosen_by), len(fitted)] == [1, 1, 1]
+    assert len(held_out | chosen_by | fitted) == 3
 
 
-@settings(max_examples=30)
-@given(st.sets(st.text(min_size=1), min_size=3, max_size=40))
-def test_removing_an_item_that_is_fitted_on_moves_none_into_the_held_out_part(items):
-    fitted, held_out = split(items, 32, "text")
-    assert set(split(items - {fitted[-1]}, 32, "text")[1]) <= set(held_out)
-
-
-def test_code_keeps_its_indentation_up_to_the_tokenizer():
+def test_code_keeps_its_indentation_up_to_the_tokenizer(monkeypatch):
     given_texts, words = [], tokenizer()
+    tokenise = type(words).__call__
 
-    def listening(text, **options):
+    def listening(self, text, **options):
         given_texts.append(text)
-        return words(text, **options)
+        return tokenise(self, text, **options)
 
-    listening.bos_token_id, listening.batch_decode = 2, words.batch_decode
-    list(RunningText(listening, ["if x:", "    return 1"] * 30, 64, 32).once())
+    monkeypatch.setattr(type(words), "__call__", listening)
+    lines = [line for i in range(30) for line in (f"if x > {i}:", "    return 1")]
+    list(of_texts("llama", words, lines).everything())
     assert "".join(given_texts).count("    return 1") == 30
