@@ -175,6 +175,7 @@ def vit(tmp_path):
     """A timm classifier, its pictures as it takes them, and the options that name those."""
     model = timm.create_model("vit_tiny_patch16_224", num_classes=5, **TIMM).eval()
     model.head.weight.normal_(0, 0.1)
+    model.head.bias[0] = 2  # Its top choice survives a conversion, which is then not poor.
     timm_folder(tmp_path / "original", model)
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model.pretrained_cfg))
     pixels = torch.stack([transform(each) for each in pictures(tmp_path / "data", 12)])
@@ -206,4 +207,4 @@ def test_a_timm_model_converts_with_its_head_and_its_unscored_int8_file_is_undec
     assert "only on random inputs" in found["reason"]
     assert 1e-3 < found["error"] < 0.5  # A float32 file's would be far less.
     logits = outputs(tmp_path / "m.onnx", {"pixel_values": pixels})["logits"]
-    assert torch.cosine_similarity(logits, model(pixels).logits).mean() > 0.95
+    torch.testing.assert_close(logits, model(pixels).logits, rtol=0, atol=0.1)
