@@ -99,8 +99,8 @@ class Dataset:
         return self.scored(self._parts.held_out, most)
 
     def is_held_out(self, record: Example) -> bool:
-        keys = map(self.task.encoder.key, self.task.examples_from([record]))
-        return self._held_out_keys.issuperset(keys)
+        pieces = self.task.encoder.pieces(self.task.examples_from([record]))
+        return self._held_out_keys.issuperset(map(self.task.encoder.key, pieces))
 
     @functools.cached_property
     def _held_out_keys(self) -> set[str]:

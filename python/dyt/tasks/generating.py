@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dyt._core.measures import Kind
 from dyt.analysis.batches import Batch, sent_to
+from dyt.analysis.checking import guessing
 from dyt.analysis.made_up_inputs import argument_names
 from dyt.analysis.outputs import Output
 from dyt.analysis.positions import position_limit
@@ -96,16 +97,19 @@ class Generation(Task):
             name: x.to(model.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
             for name, x in sent_to(self.model, inputs).items()
         }
-        room = getattr(self.model.config, "max_target_positions", 0) or position_limit(self.model)
         written = model.generate(
             **inputs,
-            max_new_tokens=min(most, room - _PREFIX_ROOM) if room else most,
+            max_new_tokens=self._within_room(most),
             do_sample=False,
             num_beams=1,
             return_dict_in_generate=True,
             **self._start(),
         )
         return [self._up_to_end(row) for row in written["sequences"].tolist()]
+
+    def _within_room(self, tokens: int) -> int:
+        room = getattr(self.model.config, "max_target_positions", 0) or position_limit(self.model)
+        return min(tokens, room - _PREFIX_ROOM) if room else tokens
 
     def _follow(self, model: nn.Module, batch: Encoded, answer: Answer) -> list[list[int]]:
         """What a model writes that only has a forward pass, such as an exported file.
@@ -116,16 +120,27 @@ class Generation(Task):
         """
         draft = batch.inputs["decoder_input_ids"]
         choices = super().answer(self.model, batch).values.argmax(dim=-1).cpu()
-        is_free = (choices[:, :-1] == draft[:, 1:]) & answer.scored[:, :-1].cpu()
-        ids = draft
-        for _ in range(draft.shape[1]):
-            mended = answer.values.argmax(dim=-1).cpu()[:, :-1].where(is_free, draft[:, 1:])
-            if torch.equal(mended, ids[:, 1:]):
-                break
-            ids = torch.cat([draft[:, :1], mended], dim=1)
+        is_forced = (choices[:, :-1] != draft[:, 1:]) & answer.scored[:, :-1].cpu()
+
+        def next_tokens(ids: Tensor) -> Tensor:
             inputs = {**batch.inputs, "decoder_input_ids": ids}
-            answer = super().answer(model, replace(batch, inputs=inputs))
-        return [self._up_to_end(row) for row in ids.tolist()]
+            if "decoder_attention_mask" in inputs:
+                inputs["decoder_attention_mask"] = torch.ones_like(ids)
+            return Task.answer(self, model, Encoded(inputs)).values.argmax(dim=-1).cpu()[:, :-1]
+
+        # It may go on past the original's end, unless a file's length is fixed.
+        most = self._within_room(min(2 * draft.shape[1], self._most_written))
+        wider = (0, max(most + 1 - draft.shape[1], 0))
+        with guessing():
+            next_tokens(longer := nn.functional.pad(draft, wider, value=self._pad_id))
+            draft, is_forced = longer, nn.functional.pad(is_forced, wider)
+        ids, rows = draft, list(map(self._up_to_end, draft.tolist()))
+        for _ in range(draft.shape[1]):
+            ids = torch.cat([draft[:, :1], draft[:, 1:].where(is_forced, next_tokens(ids))], dim=1)
+            before, rows = rows, list(map(self._up_to_end, ids.tolist()))
+            if rows == before:
+                break
+        return rows
 
     def _start(self) -> dict[str, int]:
         """A T5 that was built from a bare config names no first token, and takes its padding."""

@@ -91,6 +91,14 @@ def test_the_pieces_of_a_long_text_are_all_fitted_on_or_all_held_out():
     assert len(held_out | chosen_by | fitted) == 3
 
 
+def test_a_long_record_is_known_to_be_held_out():
+    texts = [f"{text} " * 9 for text in sentences(30)]
+    dataset = of_texts("bert", tokenizer(), texts, limit=8)
+    held_out = [text for text in texts if dataset.is_held_out(Example((text,)))]
+    assert len(held_out) == 10
+    assert dataset.is_held_out(Example(tuple(held_out[:2])))  # an embedder's labelled pair
+
+
 def test_code_keeps_its_indentation_up_to_the_tokenizer(monkeypatch):
     given_texts, words = [], tokenizer()
     tokenise = type(words).__call__

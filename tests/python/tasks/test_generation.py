@@ -135,8 +135,9 @@ class ForwardOnly(nn.Module):
 
 
 @torch.no_grad()
-def test_a_model_with_only_a_forward_pass_writes_what_generate_would(t5):
-    model, original = t5
+@pytest.mark.parametrize("order", [1, -1], ids=["ends sooner", "goes on"])
+def test_a_model_with_only_a_forward_pass_writes_what_generate_would(t5, order):
+    model, original = t5[::order]
     words = tokenizer()
     task = task_for(original, Processing("text", words, decoder=words, token_limit=16))
     (batch,) = task.batches([Example((text,)) for text in TEXTS])
