@@ -29,6 +29,11 @@ class Classification(Task):
             self.columns = TextColumns("pair", "a model of entailment")
             self.wanted_data = "premises and hypotheses, whose columns --column names"
 
+    @property
+    def _usually_pairs(self) -> bool:
+        """Most text models with one score are rerankers, though nothing in the config says so."""
+        return super()._usually_pairs or len(self.class_names) == 1
+
     def kind_of(self, output: Output) -> Kind:
         if output.kind == "logits" and self._problem == "multi_label_classification":
             return Kind.LABELS

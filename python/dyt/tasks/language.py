@@ -69,7 +69,7 @@ class LanguageModelling(Task):
             ids = ids.masked_fill(mask.to(ids.device) == 0, -1)
         return nn.functional.pad(ids[:, 1:], (0, 1), value=-1)
 
-    def stress_cases(self) -> Iterator[StressCase]:
+    def stress_cases(self, like: Example) -> Iterator[StressCase]:
         encoder, limit = self.encoder, self.processing.token_limit
         length, random = min(_LENGTH, limit), torch.Generator().manual_seed(1)
 

@@ -128,13 +128,18 @@ class Task:
     def builtin_examples(self, seed: int) -> Iterator[Example]:
         """To fit on, without end."""
         encoder = self.text_encoder
-        return self._from_texts(BuiltinText().varied(encoder.tokenizer, encoder.vocabulary, seed))
+        texts = BuiltinText().varied(encoder.tokenizer, encoder.vocabulary, seed)
+        return self._from_texts(texts, self._usually_pairs)
 
     def builtin_held_out(self) -> list[Example]:
-        return list(self._from_texts(BuiltinText().held_out))
+        return list(self._from_texts(BuiltinText().held_out, self._usually_pairs))
 
-    def _from_texts(self, texts: Iterable[str]) -> Iterator[Example]:
-        if self.columns.count == "pair":
+    @property
+    def _usually_pairs(self) -> bool:
+        return self.columns.count == "pair"
+
+    def _from_texts(self, texts: Iterable[str], in_pairs: bool) -> Iterator[Example]:
+        if in_pairs:
             examples = _made_up_pairs(texts)
         else:
             examples = (Example((text,)) for text in texts)
@@ -151,13 +156,13 @@ class Task:
         """Adds what the task needs beyond the encoded examples."""
         return batch
 
-    def stress_cases(self) -> Iterator[StressCase]:
-        """Inputs that the held-out examples may lack, on which a model must not run away."""
+    def stress_cases(self, like: Example) -> Iterator[StressCase]:
+        """Inputs of this form that held-out examples may lack, on which none may run away."""
         if self.processing.modality == "text":
             prose = BuiltinText().held_out
             cases = {"one word": ["The", "river"], "its longest input": [" ".join(prose)]}
             for name, texts in cases.items():
-                examples = list(self._from_texts(texts))
+                examples = self._from_texts(texts, in_pairs=len(like.texts) > 1)
                 yield from (StressCase(name, batch) for batch in self.batches(examples))
 
     # From outputs to answers

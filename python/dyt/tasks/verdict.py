@@ -52,7 +52,7 @@ def judge(
     """
     task, tests, stress, measure = quality.task, [], {}, None
     for (name, is_ordinary), cases in itertools.groupby(
-        task.stress_cases(), lambda case: (case.name, case.is_ordinary)
+        task.stress_cases(quality.examples[0]), lambda case: (case.name, case.is_ordinary)
     ):
         batches = (fit_batch(case.batch) for case in cases)
         comparison = Reference(task, batches, writes=False).compare(model).comparison
