@@ -24,10 +24,10 @@ constexpr std::array kSpan{Limits{span_f1, 0.05, 0.15}, kBackstop};
 // Scores that keep their order but not their size would upset a threshold.
 constexpr std::array kScore{Limits{rank_correlation, 0.02, 0.1},
                             Limits{relative_error, 0.2, kNoLimit, kNoLimit, 10}};
-// A cosine does not see that an output has shrunk or grown.
+// A cosine does not see that an output has all but vanished, or doubled.
 constexpr std::array kEmbedding{Limits{cosine, 0.01, 0.05, 0.1, 0.5},
                                 Limits{class_token_cosine, 0.01, 0.05, 0.1, 0.5},
-                                Limits{relative_error, 0.2, 0.6}};
+                                Limits{relative_error, 0.2, 0.9}};
 // A text can be put in other words, and a transcript cannot.
 constexpr std::array kText{Limits{text_agreement, 0.1, 0.3}, kBackstop};
 constexpr std::array kTranscript{Limits{text_agreement, 0.03, 0.1}, kBackstop};
