@@ -108,7 +108,7 @@ class Generation(Task):
         return [self._up_to_end(row) for row in written["sequences"].tolist()]
 
     def _within_room(self, tokens: int) -> int:
-        room = getattr(self.model.config, "max_target_positions", 0) or position_limit(self.model)
+        room = position_limit(self.model, "decoder")
         return min(tokens, room - _PREFIX_ROOM) if room else tokens
 
     def _follow(self, model: nn.Module, batch: Encoded, answer: Answer) -> list[list[int]]:

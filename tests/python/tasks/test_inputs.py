@@ -26,6 +26,7 @@ from task_models import (
 from trained_models import command, converted, error_line
 
 import dyt
+from dyt.analysis.positions import position_limit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -70,6 +71,15 @@ def test_the_carriers_long_texts_reach_robertas_last_position():
     with lookups(32) as positions:
         dyt.calibrate(model, batches, method="carrier")
     assert max(map(max, positions)) == 31
+
+
+def test_each_half_of_an_encoder_decoder_has_its_own_positions():
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.RobertaConfig(**ENCODER | {"pad_token_id": 1}),
+        transformers.BertConfig(**ENCODER | {"max_position_embeddings": 20}),
+    )
+    model = transformers.EncoderDecoderModel(config)
+    assert [position_limit(model, half) for half in ("encoder", "decoder")] == [30, 20]
 
 
 def longer_tokenizer():
