@@ -145,9 +145,9 @@ Finding judge(const Comparison& comparison, const Evidence& evidence) {
   if (const Reason reason = too_little_evidence(comparison, evidence)) {
     return {Verdict::undecided, *reason};
   }
-  // More likely broken than not, and a broken model that ships costs more than a second look.
   if (const Standing* failed = first_past_fair(standings, &Standing::mean)) {
-    return {Verdict::poor, is_past_fair(*failed) + "; its 95% interval still reaches that limit"};
+    return {Verdict::undecided,
+            is_past_fair(*failed) + ", so the model is more likely poor than fair"};
   }
   if (standings.size() < comparison.limits().size()) {
     return {Verdict::undecided, "the original gives the same answer to almost every example"};

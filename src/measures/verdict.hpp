@@ -44,7 +44,7 @@ struct Finding {
   std::string reason;  // a clause that can follow "because"
 };
 
-// Close and fair must hold for the whole interval of every measure that decides.
+// Close, fair and poor must hold for the whole interval of a measure, and not just for its mean.
 Finding judge(const Comparison& comparison, const Evidence& evidence = {});
 
 // The measure in which one input can run away, with its limits. Nothing before any example.

@@ -66,10 +66,11 @@ TEST(Verdict, FollowsTheDivergenceOfALanguageModel) {
   EXPECT_TRUE(is(judge(language_model(0.5)), "poor", "is 0.5, and the limit for fair is 0.3"));
 }
 
-TEST(Verdict, CloseAndFairMustHoldForTheWholeInterval) {
+TEST(Verdict, MustHoldForTheWholeInterval) {
   EXPECT_TRUE(is(judge(classifier(200, 0)), "close"));
   EXPECT_TRUE(is(judge(classifier(60, 0)), "fair", "may be"));
   EXPECT_TRUE(is(judge(classifier(40, 3)), "undecided", "crosses the limit for fair"));
+  EXPECT_TRUE(is(judge(classifier(40, 7)), "undecided", "more likely poor than fair"));
   EXPECT_TRUE(is(judge(classifier(40, 16)), "poor"));
 }
 

@@ -28,7 +28,10 @@ _MEANINGS = {
 def verdict_lines(verdict: Verdict) -> list[str]:
     meaning = _MEANINGS[verdict.name]
     if verdict.wanted_data:
-        meaning = f"To settle it, pass --data with a few hundred or more {verdict.wanted_data}."
+        meaning = (
+            f"To settle it, pass --data with a few hundred or more {verdict.wanted_data}. On new "
+            "data, dyt eval scores more examples than dyt convert does."
+        )
     return [f"The verdict is {verdict.name}: {verdict.reason}.", meaning]
 
 
