@@ -76,7 +76,9 @@ def embedder(folder):
     model = SentenceTransformer(modules=parts, device="cpu")
     model.save(str(folder / "model"), create_model_card=False)
     data = table(folder / "data.jsonl", a=TEXTS, b=TEXTS[::-1], score=[0.5, 1.5, 4.5] * 16)
-    return folder / "model", [*data, "--column", "a,b"], ["--label", "score"]
+    # Of the pairs that it was fitted on, too few would be left to score.
+    other = table(folder / "other.jsonl", a=TEXTS[1:], b=TEXTS[:-1], score=range(47))
+    return folder / "model", [*data, "--column", "a,b"], [*other, "--label", "score"]
 
 
 def t5(folder):
