@@ -139,10 +139,7 @@ class Task:
         return self.columns.count == "pair"
 
     def _from_texts(self, texts: Iterable[str], in_pairs: bool) -> Iterator[Example]:
-        if in_pairs:
-            examples = _made_up_pairs(texts)
-        else:
-            examples = (Example((text,)) for text in texts)
+        examples = _made_up_pairs(texts) if in_pairs else (Example((text,)) for text in texts)
         return self._with_prompts(examples, self._builtin_prompts)
 
     @property
