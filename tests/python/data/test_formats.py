@@ -230,7 +230,11 @@ def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(tmp_path, monkeypatc
 )
 @pytest.mark.parametrize("grey", [[0, 51, 204, 255], [0, 1, 15, 19], [0, 0, 1, 1]])
 def test_a_deep_picture_keeps_its_brightness_however_dark(tmp_path, name, dtype, white, grey):
-    Image.fromarray((np.array([grey]) * white / 255).astype(dtype)).save(tmp_path / name)
+    values = (np.array([grey]) * white / 255).astype(dtype)
+    if name == "a.pgm":  # The oldest Pillow that we support reads this, but cannot write it.
+        (tmp_path / name).write_bytes(b"P5 4 1 65535\n" + values.astype(">u2").tobytes())
+    else:
+        Image.fromarray(values).save(tmp_path / name)
     assert np.asarray(read_image(tmp_path / name))[0, :, 0].tolist() == grey
 
 
