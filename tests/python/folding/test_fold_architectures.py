@@ -2,12 +2,14 @@
 
 import copy
 import json
+import logging
 import pickle
 
 import pytest
 import torch
 import transformers
 from model_zoo import EMBED, OUT, POST, A, F, first_tensor, noise, tiny_llama, tokens
+from model_zoo_plans import folds, require_as_stored
 from model_zoo_signal import SIGNAL_MODELS
 from model_zoo_text import TEXT_MODELS
 from safetensors.torch import load_file, save_file
@@ -45,11 +47,13 @@ def as_if_calibrated(model, example=None):
 
 @pytest.mark.parametrize("name", ZOO)
 @torch.no_grad()
-def test_branches_fold_residuals_stay_and_the_output_survives_saving(name, tmp_path):
+def test_branches_fold_residuals_stay_and_the_output_survives_saving(name, tmp_path, caplog):
     specimen = ZOO[name]
     model = as_if_calibrated(specimen.build(), specimen.example)
     before = first_tensor(model(**specimen.inputs))
-    dyt.fold(model, specimen.example)
+    with caplog.at_level(logging.INFO, "dyt"):
+        dyt.fold(model, specimen.example)
+    require_as_stored(f"{name} fold", folds(caplog.records[-1].args[0]))
     after = first_tensor(model(**specimen.inputs))
     assert (after - before).norm() <= 1e-5 * before.norm()
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 from model_zoo import GATED, QK, STEM, first_tensor
+from model_zoo_plans import places, require_as_stored, scales
 from model_zoo_signal import SIGNAL_MODELS
 from model_zoo_text import TEXT_MODELS
 
 import dyt
-from dyt.analysis.norms import find_norms
+from dyt.analysis.norms import survey
 from dyt.hub.record import replace_norms
 from dyt.surgery.replacement import make_dyt
 
@@ -33,10 +34,12 @@ def named_like_norms(model):
     }
 
 
-@each_model
-def test_every_norm_is_found_with_its_role(specimen):
+@pytest.mark.parametrize("family", ZOO)
+def test_every_norm_is_found_with_its_role(family):
+    specimen = ZOO[family]
     model = specimen.build()
-    rows = list(dyt.plan(model, specimen.example))
+    rows = dyt.plan(model, specimen.example)
+    require_as_stored(f"{family} scales", scales(rows))
     expected = {name: specimen.role_of(name) for name in named_like_norms(model)}
     assert {r.name: r.role if r.norm.convertible else GATED for r in rows} == expected
     left_alone = {name for name, role in expected.items() if role in (QK, STEM, GATED)}
@@ -59,16 +62,18 @@ class Renormalised(torch.nn.Module):
         return x.movedim(-1, 1) if self.layer.channels_first else x
 
 
-@each_model
-def test_nothing_but_the_normalisation_changes(specimen):
+@pytest.mark.parametrize("family", ZOO)
+def test_nothing_but_the_normalisation_changes(family):
+    specimen = ZOO[family]
     model = specimen.build()
     with torch.no_grad():
         for name in named_like_norms(model):
             for parameter in model.get_submodule(name).parameters():
                 parameter.uniform_(0.5, 1.5)
     before = run(model, specimen)
-    norms = find_norms(model, specimen.example)
-    norms = [norm for norm in norms if norm.convertible and norm.kind != "groupnorm"]
+    found = survey(model, specimen.example)
+    require_as_stored(f"{family} norms", places(found))
+    norms = [norm for norm in found.norms if norm.convertible and norm.kind != "groupnorm"]
     replace_norms(model, {n.name: Renormalised(make_dyt(n, alpha=1), n.kind) for n in norms})
     torch.testing.assert_close(run(model, specimen), before, rtol=1e-4, atol=1e-4)
 
