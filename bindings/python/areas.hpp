@@ -8,6 +8,7 @@ namespace dyt::python {
 void bind_activity(nanobind::module_ module);
 void bind_carrier(nanobind::module_ module);
 void bind_fit(nanobind::module_ module);
+void bind_graph(nanobind::module_ module);
 void bind_layer(nanobind::module_ module);
 void bind_measures(nanobind::module_ module);
 void bind_recipe(nanobind::module_ module);

@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_activity(module.def_submodule("activity"));
   bind_carrier(module.def_submodule("carrier"));
   bind_fit(module.def_submodule("fit"));
+  bind_graph(module.def_submodule("graph"));
   bind_layer(module.def_submodule("layer"));
   bind_measures(module.def_submodule("measures"));
   bind_recipe(module.def_submodule("recipe"));

@@ -7,13 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "graph/graph.hpp"
+
 namespace dyt::graph {
-
-struct Graph;
-
-// Places in the graph's lists of modules and of parameters. A tied weight has one for each owner.
-using ModuleId = std::int32_t;
-using ParameterId = std::int32_t;
 
 // A linear layer whose weight is a whole parameter that nothing else uses.
 struct Linear {

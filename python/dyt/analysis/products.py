@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dyt.common.torch_internals import schema_of
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Operands(NamedTuple):
@@ -16,6 +17,11 @@ class Operands(NamedTuple):
     weight: Tensor  # outputs x inputs, then a convolution's kernel
     bias: Tensor | None
     axis: int  # of x, over which the map sums
+
+
+def takes_bias(module: nn.Module) -> bool:
+    """Whether its forward is one that is known to add `module.bias`."""
+    return any(isinstance(module, c) and type(module).forward is c.forward for c in _LAYERS)
 
 
 def operands_of(op: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Operands | None:

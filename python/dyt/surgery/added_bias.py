@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from torch import nn
 
+from dyt.analysis.products import takes_bias as takes_bias
 from dyt.common.hooks import EDIT_HOOKS, Mark
 from dyt.common.torch_internals import children_of, on_each_assignment
 
 _MARK = "dyt_added_bias"
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-def takes_bias(module: nn.Module) -> bool:
-    """Whether its forward is one that is known to add `module.bias`."""
-    return any(isinstance(module, c) and type(module).forward is c.forward for c in _LAYERS)
 
 
 def has_added_bias(module: nn.Module) -> bool:

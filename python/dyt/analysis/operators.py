@@ -1,0 +1,57 @@
+"""Translates the names of ATen operators into the graph's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dyt._core.graph import Op
+
+_NAMES = {
+    Op.FILL: "zero fill",
+    Op.COPY: "to _to_copy type_as clone contiguous flatten index index_select repeat reshape roll",
+    Op.DROPOUT: "dropout feature_dropout",
+    Op.INLINE_NORM: "native_layer_norm _fused_rms_norm native_group_norm layer_norm rms_norm "
+    "group_norm",
+    Op.LOOKUP: "embedding",
+    Op.LINEAR: "addmm linear _grouped_mm grouped_mm_fallback _int_mm _scaled_mm addmv mv",
+    Op.PRODUCT: "mm bmm baddbmm matmul einsum",
+    Op.CONVOLUTION: "convolution _convolution conv1d conv2d conv3d",
+    Op.SOFTMAX: "_softmax _safe_softmax softmax",
+    Op.MIXING: "cumsum exp _fft_c2c _fft_r2c avg_pool2d",
+    Op.ROUTING: "topk",
+    Op.ADD: "add",
+    Op.MULTIPLY: "mul",
+    Op.DIVIDE: "div",
+    Op.POWER: "pow",
+    Op.INVERSE_ROOT: "rsqrt",
+    Op.RECTIFIER: "gelu silu relu leaky_relu elu celu mish hardswish",
+    Op.SIGMOID: "sigmoid",
+    Op.TANH: "tanh",
+    Op.ERF: "erf",
+    Op.ACTIVATION: "hardtanh glu softplus _prelu_kernel hardsigmoid",
+}
+_OP_NAMED = {name: op for op, names in _NAMES.items() for name in names.split()}
+CASTS = ("to", "_to_copy", "type_as")
+ARITHMETIC = (Op.ADD, Op.MULTIPLY, Op.DIVIDE, Op.POWER)
+
+
+def op_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+    """`name` has no namespace, and is the same for an operator's in-place form."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return Op.BLANK
+    if name == "add" and kwargs.get("alpha", 1) != 1:
+        return Op.WEIGHTED_ADD
+    if name == "div" and kwargs.get("rounding_mode"):
+        return Op.OTHER
+    if name == "index" and args[0].dim() == 2 and len(args[1]) == 1:
+        return Op.COPY if args[1][0].dtype == torch.bool else Op.GATHER
+    return Op.ATTENTION if "attention" in name else _OP_NAMED.get(name, Op.OTHER)
+
+
+def swaps_tokens(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether the batch and sequence axes change places."""
+    if name == "transpose" and args[0].dim() == 3:
+        return {axis % 3 for axis in args[1:]} == {0, 1}
+    return name == "permute" and args[0].dim() == 3 and [a % 3 for a in args[1]] == [1, 0, 2]

@@ -1,0 +1,265 @@
+"""Fills the core's graph from one forward pass. Every query on that graph is the core's.
+
+Values are tracked by storage, so a view makes no node and a write in place comes out right.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dyt._core import graph as core
+from dyt._core.graph import Edge, Element, Op
+from dyt.analysis.batches import Batch, run
+from dyt.analysis.made_up_inputs import comes_from
+from dyt.analysis.operators import ARITHMETIC, CASTS, op_of, swaps_tokens
+from dyt.analysis.products import operands_of, takes_bias
+from dyt.analysis.recognition import Recogniser
+from dyt.analysis.regions import ParameterMap, is_ordinary
+from dyt.analysis.snapshot import leaving_no_mark
+from dyt.common.modes import undisturbed, unfused
+from dyt.common.tensors import storage_of, tensors_in
+from dyt.common.torch_internals import TorchDispatchMode, below_autograd, schema_of
+
+_INDICES = (torch.int64, torch.int32, torch.uint8)
+
+
+class Slot(NamedTuple):
+    """The place of a parameter. A tied weight is in several."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def values(self) -> Tensor:
+        return self.module.get_parameter(self.name)
+
+
+class Recording(NamedTuple):
+    """A graph, and what its ids of modules and of parameters stand for."""
+
+    graph: core.Graph
+    modules: list[nn.Module]
+    parameters: list[Slot]
+
+
+def record(model: nn.Module, batch: Batch, norms: Collection[nn.Module]) -> Recording:
+    """Runs the batch in eval mode, and changes nothing. Each call of a norm is one node."""
+    recognise = Recogniser()
+    found = {norm: behaviour for norm in norms if (behaviour := recognise(norm))}
+    other_axes = {norm for norm, b in found.items() if b.channels_first or len(b.shape) > 1}
+    recorder = Recorder(model, norms, other_axes)
+    # Below autograd, a linear layer comes as one operator with its bias.
+    with leaving_no_mark(model), undisturbed(model), below_autograd(), recorder.watching():
+        output = run(model, batch)
+    recorder.expose(output, "the model returns its output")
+    return recorder.recording
+
+
+@dataclass
+class _Contents:
+    """Of one storage: the node that wrote it, and the views of it that have swapped two axes."""
+
+    node: int
+    swapped: set[object] = field(default_factory=set)
+
+
+class _Call(NamedTuple):
+    id: int
+    module: nn.Module
+    inputs: list[Edge]  # of a norm
+
+
+class Recorder(TorchDispatchMode):
+    """A subclass may extend `execute`, `add`, `enter` and `leave`, to see more than the graph."""
+
+    def __init__(
+        self, model: nn.Module, norms: Collection[nn.Module], other_axes: Collection[nn.Module] = ()
+    ) -> None:
+        super().__init__()
+        self.recording = Recording(core.Graph(), [], [])
+        self.graph = self.recording.graph
+        self.norms = set(norms)
+        self.open_norms = 0
+        self._module_ids: dict[nn.Module, int] = {}
+        self._parameter_ids: dict[str, int] = {}
+        for path, module in model.named_modules():
+            self._declare(path, module, module in other_axes)
+        self._parameters = ParameterMap(model)
+        self._constants = weakref.WeakSet(map(storage_of, (*model.parameters(), *model.buffers())))
+        self._contents: weakref.WeakKeyDictionary[object, _Contents] = weakref.WeakKeyDictionary()
+        self._calls = [_Call(self.graph.add_call(0, None, None), model, [])]
+
+    def _declare(self, path: str, module: nn.Module, has_other_axes: bool) -> None:
+        gets_bias = takes_bias(module) and module.bias is None
+        is_conv1d = type(module).__name__ == "Conv1D" and comes_from(module, "transformers")
+        widens, looks_up = is_conv1d or type(module) is nn.Linear, isinstance(module, nn.Embedding)
+        owner = self.graph.add_module(
+            core.Module(path, gets_bias, widens, looks_up, has_other_axes)
+        )
+        self._module_ids[module] = owner
+        self.recording.modules.append(module)
+        for name, p in module.named_parameters(path, recurse=False, remove_duplicate=False):
+            if is_ordinary(p):
+                parameter = core.Parameter(name, owner, p.shape, p.stride())
+                self._parameter_ids[name] = self.graph.add_parameter(parameter)
+                self.recording.parameters.append(Slot(module, name.rpartition(".")[2]))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for module in self.recording.modules:
+                if not comes_from(module, "torch", "ScriptModule"):
+                    before = module.register_forward_pre_hook(self.enter, with_kwargs=True)
+                    after = module.register_forward_hook(  # Other hooks are no part of a norm.
+                        self.leave, with_kwargs=True, always_call=True, prepend=module in self.norms
+                    )
+                    stack.callback(before.remove)
+                    stack.callback(after.remove)
+            with unfused(), self:
+                yield
+
+    @property
+    def caller(self) -> nn.Module:
+        """The innermost module that is running."""
+        return self._calls[-1].module
+
+    def expose(self, tree: object, how: str) -> None:
+        """Notes that these tensors leave the model."""
+        self._add_node(Op.OUTPUT, how, [self._edge(t) for t in tensors_in(tree)])
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        first = next(iter((*args, *kwargs.values())), None)
+        argument = self._contents_of(first).node if isinstance(first, Tensor) else None
+        call = self.graph.add_call(self._module_ids[module], self._calls[-1].id, argument)
+        given = _reals((args, kwargs)) if module in self.norms else []
+        self._calls.append(_Call(call, module, [self._edge(t) for t in given]))
+        self.open_norms += module in self.norms
+
+    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self.caller is not module or len(self._calls) == 1:  # An earlier hook has raised.
+            return
+        call, results = self._calls[-1], _reals(output)
+        self.open_norms -= module in self.norms
+        if call.inputs and results and not self.open_norms:
+            self._assign(results, self._add_node(Op.NORM, "norm", call.inputs))
+        self.graph.end_call(call.id, [self._contents_of(t).node for t in results])
+        self._calls.pop()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.__name__.partition(".")[0].removesuffix("_"), kwargs or {}
+        op = op_of(name, args, kwargs)
+        result = self.execute(func, name, op, args, kwargs)
+        if self.open_norms:
+            return result
+        if op in (Op.COPY, Op.OTHER) and _only_views(func, args, result):
+            if self._is_swapped(args[0]) != swaps_tokens(name, args):
+                self._contents_of(args[0]).swapped.update(map(_layout, tensors_in(result)))
+            return result
+        if op in (Op.COPY, Op.GATHER) and not (is_real(args[0]) and _reals(result)):
+            op = Op.OTHER
+        inputs, is_affine = self._inputs(func, name, op, args, kwargs)
+        self.add(func, op, inputs, is_affine, args, kwargs, result)
+        return result
+
+    def execute(self, func: Any, name: str, op: Op, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def add(
+        self,
+        func: Any,
+        op: Op,
+        inputs: list[Edge],
+        is_affine: bool,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+    ) -> int:
+        name = func.name().removeprefix("aten::").partition(".")[0]
+        node = self._add_node(op, name, inputs, bool(_reals(result)), is_affine)
+        self._assign(tensors_in(result), node)
+        return node
+
+    def _inputs(
+        self, func: Any, name: str, op: Op, args: Any, kwargs: Any
+    ) -> tuple[list[Edge], bool]:
+        """An operator's edges, and whether they are those of an affine map."""
+        if not schema_of(func).is_mutable and (found := operands_of(func, name, args, kwargs)):
+            return [self._edge(t) for t in tensors_in(found)], True
+        if op in ARITHMETIC or op is Op.DROPOUT:
+            return [self._operand(x) for x in args[:2]], False
+        read = args[0] if name in CASTS else (args, kwargs)  # A cast's second only gives a dtype.
+        return [self._edge(t) for t in tensors_in(read)], False
+
+    def _operand(self, x: Any) -> Edge:
+        if not isinstance(x, Tensor):
+            edge = Edge(self._add_node(Op.CONSTANT, "constant", []), (), Element.REAL, ())
+            edge.value = float(x) if isinstance(x, (int, float)) else math.nan
+            return edge
+        edge = self._edge(x)
+        if x.numel() == 1:
+            is_plain = type(x) in (Tensor, nn.Parameter) and not (x.is_meta or x.is_complex())
+            edge.value = float(x.detach()) if is_plain else math.nan
+        return edge
+
+    def _edge(self, tensor: Tensor) -> Edge:
+        regions = [
+            core.Region(self._parameter_ids[r.name], r.start, r.shape, r.strides)
+            for r in self._parameters.regions(tensor)
+        ]
+        element = Element.INDEX if tensor.dtype in _INDICES else Element.OTHER
+        shape = () if tensor.is_nested else tensor.shape
+        source = self._contents_of(tensor).node
+        edge = Edge(source, shape, Element.REAL if is_real(tensor) else element, regions)
+        edge.is_swapped = self._is_swapped(tensor)
+        return edge
+
+    def _is_swapped(self, tensor: Tensor) -> bool:
+        swapped = self._contents_of(tensor).swapped
+        return bool(swapped) and _layout(tensor) in swapped
+
+    def _contents_of(self, tensor: Tensor) -> _Contents:
+        key = storage_of(tensor)
+        if key not in self._contents:
+            op, name = (Op.CONSTANT, "constant") if key in self._constants else (Op.INPUT, "input")
+            self._assign([tensor], self._add_node(op, name, [], is_real(tensor)))
+        return self._contents[key]
+
+    def _assign(self, tensors: list[Tensor], node: int) -> None:
+        self._contents.update((storage_of(tensor), _Contents(node)) for tensor in tensors)
+
+    def _add_node(
+        self, op: Op, name: str, inputs: list[Edge], is_real: bool = True, is_affine: bool = False
+    ) -> int:
+        call = self._calls[-1].id
+        return self.graph.add_node(core.Node(op, name, call, inputs, is_real, is_affine))
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _reals(tree: object) -> list[Tensor]:
+    return list(filter(is_real, tensors_in(tree)))
+
+
+def _layout(tensor: Tensor) -> object:
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return (tensor.shape, tensor.stride()) if is_strided else None
+
+
+def _only_views(func: Any, args: tuple[Any, ...], result: object) -> bool:
+    if schema_of(func).is_mutable or not (args and isinstance(args[0], Tensor)):
+        return False
+    outputs, x = tensors_in(result), args[0]
+    is_view = (storage_of(t) is storage_of(x) and t.dtype == x.dtype for t in outputs)
+    return bool(outputs) and all(is_view)
