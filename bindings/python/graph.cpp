@@ -13,6 +13,9 @@
 #include <vector>
 
 #include "areas.hpp"
+#include "dyt/recipe.h"
+#include "graph/embeddings.hpp"
+#include "graph/roles.hpp"
 #include "graph/streams.hpp"
 
 // In the graph's own namespace, since the other bindings have a Shape and an Element too.
@@ -156,6 +159,32 @@ void bind_streams(nb::module_& module) {
   });
 }
 
+void bind_roles(nb::module_& module) {
+  nb::class_<NormRole>(module, "NormRole")
+      .def_ro("module", &NormRole::module)
+      .def_prop_ro(
+          "role",
+          [](const NormRole& self) { return dyt_role_name(static_cast<dyt_role>(self.role)); })
+      .def_ro("depth", &NormRole::depth)
+      .def_ro("reads_tokens", &NormRole::reads_tokens);
+  nb::class_<AddedPositions>(module, "AddedPositions")
+      .def_ro("parameter", &AddedPositions::parameter)
+      .def_ro("running", &AddedPositions::running);
+  nb::class_<Embedding>(module, "Embedding")
+      .def_ro("module", &Embedding::module)
+      .def_ro("looks_up_tokens", &Embedding::looks_up_tokens)
+      .def_ro("is_rescaled", &Embedding::is_rescaled)
+      .def_ro("positions", &Embedding::positions);
+  nb::class_<EmbeddingGroup>(module, "EmbeddingGroup")
+      .def_ro("embeddings", &EmbeddingGroup::embeddings)
+      .def_ro("norms", &EmbeddingGroup::norms);
+  nb::class_<Roles>(module, "Roles")
+      .def_ro("norms", &Roles::norms)
+      .def_ro("embedding_groups", &Roles::embedding_groups)
+      .def_ro("inline_norms", &Roles::inline_norms);
+  module.def("find_roles", find_roles);
+}
+
 }  // namespace
 }  // namespace dyt::graph
 
@@ -163,4 +192,5 @@ void dyt::python::bind_graph(nanobind::module_ module) {
   graph::bind_operators(module);
   graph::bind_parts(module);
   graph::bind_streams(module);
+  graph::bind_roles(module);
 }

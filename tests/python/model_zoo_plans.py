@@ -48,7 +48,7 @@ def folds(plan):
     """Each row's reason, or its weights without the part of their path that the row's name has."""
 
     def outcome(row):
-        shared = os.path.commonprefix([row.name, *row.into]).rfind(".") + 1
+        shared = os.path.commonprefix([row.name, *row.into]).rfind(".") + 1  # noqa: RUF071
         return row.reason or " ".join(name[shared:].removesuffix(".weight") for name in row.into)
 
     runs = groupby(map(outcome, (*plan.rows, *plan.scalars)))

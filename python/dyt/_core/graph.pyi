@@ -134,3 +134,30 @@ class Streams:
     others: list[LoneNorm]
 
 def find_streams(graph: Graph, norms: Sequence[int], /) -> Streams: ...
+
+class NormRole:
+    module: int
+    role: str
+    depth: int
+    reads_tokens: bool
+
+class AddedPositions:
+    parameter: int
+    running: list[int]
+
+class Embedding:
+    module: int | None
+    looks_up_tokens: bool
+    is_rescaled: bool
+    positions: list[AddedPositions]
+
+class EmbeddingGroup:
+    embeddings: list[Embedding]
+    norms: list[int]
+
+class Roles:
+    norms: list[NormRole]
+    embedding_groups: list[EmbeddingGroup]
+    inline_norms: list[int]
+
+def find_roles(graph: Graph, /) -> Roles: ...

@@ -44,13 +44,6 @@ def calling_line() -> Line:
     return Line("torch", False)
 
 
-def running_modules() -> set[int]:
-    """The id of each module whose forward pass is under way."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    calls = (f for f in frames if f.f_globals.get("__name__") == nn.Module.__module__)
-    return {id(frame.f_locals.get("self")) for frame in calls}
-
-
 def syntax_of(function: Any) -> ast.FunctionDef | None:
     """None unless it is a plain function of the user's own, whose source can be read."""
     is_plain = isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__")

@@ -36,7 +36,7 @@ def operands_of(op: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Opera
         return Operands(args[0], args[1], given.get("bias"), 1 - args[1].dim())
     if name == "addmm":
         is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1
-        return Operands(args[1], args[2].T, args[0], -1) if is_plain else None
+        return Operands(args[1], args[2].t(), args[0], -1) if is_plain else None
     if args[1].dim() != 2:
         return None
-    return Operands(args[0], args[1] if name == "linear" else args[1].T, given.get("bias"), -1)
+    return Operands(args[0], args[1] if name == "linear" else args[1].t(), given.get("bias"), -1)

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from dyt._core import graph as core
 from dyt._core.graph import Edge, Element, Op
-from dyt.analysis.batches import Batch, run
+from dyt.analysis.batches import Batch, run, sent_to
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.operators import ARITHMETIC, CASTS, op_of, swaps_tokens
-from dyt.analysis.products import operands_of, takes_bias
+from dyt.analysis.products import Operands, operands_of, takes_bias
 from dyt.analysis.recognition import Recogniser
 from dyt.analysis.regions import ParameterMap, is_ordinary
 from dyt.analysis.snapshot import leaving_no_mark
@@ -55,12 +55,23 @@ def record(model: nn.Module, batch: Batch, norms: Collection[nn.Module]) -> Reco
     recognise = Recogniser()
     found = {norm: behaviour for norm in norms if (behaviour := recognise(norm))}
     other_axes = {norm for norm, b in found.items() if b.channels_first or len(b.shape) > 1}
-    recorder = Recorder(model, norms, other_axes)
+    batch = sent_to(model, batch)
+    recorder = Recorder(model, norms, batch, other_axes)
     # Below autograd, a linear layer comes as one operator with its bias.
     with leaving_no_mark(model), undisturbed(model), below_autograd(), recorder.watching():
         output = run(model, batch)
     recorder.expose(output, "the model returns its output")
     return recorder.recording
+
+
+class Operation(NamedTuple):
+    """One call of an ATen operator. Its name is as `op_of` takes it."""
+
+    func: Any
+    name: str
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass
@@ -78,10 +89,14 @@ class _Call(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """A subclass may extend `execute`, `add`, `enter` and `leave`, to see more than the graph."""
+    """A subclass may extend `enter`, `leave`, `execute` and `add`, to see more than the graph."""
 
     def __init__(
-        self, model: nn.Module, norms: Collection[nn.Module], other_axes: Collection[nn.Module] = ()
+        self,
+        model: nn.Module,
+        norms: Collection[nn.Module],
+        inputs: object = (),
+        other_axes: Collection[nn.Module] = (),
     ) -> None:
         super().__init__()
         self.recording = Recording(core.Graph(), [], [])
@@ -94,6 +109,7 @@ class Recorder(TorchDispatchMode):
             self._declare(path, module, module in other_axes)
         self._parameters = ParameterMap(model)
         self._constants = weakref.WeakSet(map(storage_of, (*model.parameters(), *model.buffers())))
+        self._given = weakref.WeakSet(map(storage_of, tensors_in(inputs)))
         self._contents: weakref.WeakKeyDictionary[object, _Contents] = weakref.WeakKeyDictionary()
         self._calls = [_Call(self.graph.add_call(0, None, None), model, [])]
 
@@ -139,14 +155,14 @@ class Recorder(TorchDispatchMode):
         first = next(iter((*args, *kwargs.values())), None)
         argument = self._contents_of(first).node if isinstance(first, Tensor) else None
         call = self.graph.add_call(self._module_ids[module], self._calls[-1].id, argument)
-        given = _reals((args, kwargs)) if module in self.norms else []
+        given = reals_in((args, kwargs)) if module in self.norms else []
         self._calls.append(_Call(call, module, [self._edge(t) for t in given]))
         self.open_norms += module in self.norms
 
     def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.caller is not module or len(self._calls) == 1:  # An earlier hook has raised.
             return
-        call, results = self._calls[-1], _reals(output)
+        call, results = self._calls[-1], reals_in(output)
         self.open_norms -= module in self.norms
         if call.inputs and results and not self.open_norms:
             self._assign(results, self._add_node(Op.NORM, "norm", call.inputs))
@@ -157,48 +173,38 @@ class Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = func.__name__.partition(".")[0].removesuffix("_"), kwargs or {}
-        op = op_of(name, args, kwargs)
-        result = self.execute(func, name, op, args, kwargs)
+        operation = Operation(func, name, op_of(name, args, kwargs), args, kwargs)
+        result = self.execute(operation)
         if self.open_norms:
             return result
-        if op in (Op.COPY, Op.OTHER) and _only_views(func, args, result):
+        if operation.op in (Op.COPY, Op.OTHER) and _only_views(func, args, result):
             if self._is_swapped(args[0]) != swaps_tokens(name, args):
                 self._contents_of(args[0]).swapped.update(map(_layout, tensors_in(result)))
             return result
-        if op in (Op.COPY, Op.GATHER) and not (is_real(args[0]) and _reals(result)):
-            op = Op.OTHER
-        inputs, is_affine = self._inputs(func, name, op, args, kwargs)
-        self.add(func, op, inputs, is_affine, args, kwargs, result)
+        if operation.op in (Op.COPY, Op.GATHER) and not (is_real(args[0]) and reals_in(result)):
+            operation = operation._replace(op=Op.OTHER)
+        operands = None if schema_of(func).is_mutable else operands_of(func, name, args, kwargs)
+        self.add(operation, operands, result)
         return result
 
-    def execute(self, func: Any, name: str, op: Op, args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)
+    def execute(self, operation: Operation) -> Any:
+        return operation.func(*operation.args, **operation.kwargs)
 
-    def add(
-        self,
-        func: Any,
-        op: Op,
-        inputs: list[Edge],
-        is_affine: bool,
-        args: Any,
-        kwargs: Any,
-        result: Any,
-    ) -> int:
+    def add(self, operation: Operation, operands: Operands | None, result: Any) -> int:
+        """Makes the node of an operator that is more than a view."""
+        func, name, op, args, kwargs = operation
+        if operands:
+            inputs = [self._edge(t) for t in tensors_in(operands)]
+        elif op in ARITHMETIC or op is Op.DROPOUT:
+            inputs = [self._operand(x) for x in args[:2]]
+        else:  # The second tensor of a cast only gives a dtype.
+            inputs = [
+                self._edge(t) for t in tensors_in(args[0] if name in CASTS else (args, kwargs))
+            ]
         name = func.name().removeprefix("aten::").partition(".")[0]
-        node = self._add_node(op, name, inputs, bool(_reals(result)), is_affine)
+        node = self._add_node(op, name, inputs, bool(reals_in(result)), operands is not None)
         self._assign(tensors_in(result), node)
         return node
-
-    def _inputs(
-        self, func: Any, name: str, op: Op, args: Any, kwargs: Any
-    ) -> tuple[list[Edge], bool]:
-        """An operator's edges, and whether they are those of an affine map."""
-        if not schema_of(func).is_mutable and (found := operands_of(func, name, args, kwargs)):
-            return [self._edge(t) for t in tensors_in(found)], True
-        if op in ARITHMETIC or op is Op.DROPOUT:
-            return [self._operand(x) for x in args[:2]], False
-        read = args[0] if name in CASTS else (args, kwargs)  # A cast's second only gives a dtype.
-        return [self._edge(t) for t in tensors_in(read)], False
 
     def _operand(self, x: Any) -> Edge:
         if not isinstance(x, Tensor):
@@ -230,7 +236,9 @@ class Recorder(TorchDispatchMode):
     def _contents_of(self, tensor: Tensor) -> _Contents:
         key = storage_of(tensor)
         if key not in self._contents:
-            op, name = (Op.CONSTANT, "constant") if key in self._constants else (Op.INPUT, "input")
+            # Activations may also come from outside PyTorch, or from an earlier pass.
+            is_input = key not in self._constants and (is_real(tensor) or key in self._given)
+            op, name = (Op.INPUT, "input") if is_input else (Op.CONSTANT, "constant")
             self._assign([tensor], self._add_node(op, name, [], is_real(tensor)))
         return self._contents[key]
 
@@ -248,7 +256,7 @@ def is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _reals(tree: object) -> list[Tensor]:
+def reals_in(tree: object) -> list[Tensor]:
     return list(filter(is_real, tensors_in(tree)))
 
 

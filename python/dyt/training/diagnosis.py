@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dyt.analysis.examples import Example, required_inputs
-from dyt.analysis.graph import trace
-from dyt.analysis.roles import OFF_STREAM, Structure
-from dyt.analysis.tracing import explaining_failure
+from dyt.analysis.tracing import OFF_STREAM, Tracer, explaining_failure
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import undisturbed
 from dyt.common.tensors import local_shard
@@ -165,7 +163,9 @@ def _signal_faults(
     undone = [layer for layer, reading in readings.items() if _start_is_undone(layer, reading)]
     # Ranks must agree on a second forward pass, so there it always runs.
     if faint or undone or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        roles = Structure(trace(model, inputs, layers)).roles()
+        tracer = Tracer(layers)
+        tracer.run_example(model, inputs)
+        roles = tracer.roles
         faults += [("dead_signal", x) for x in faint if roles.get(x) not in OFF_STREAM]
         # Behind a layer that closes a branch, as in Gemma 2, the stream starts faint by design.
         early = set(itertools.takewhile(lambda x: roles.get(x) != "branch_output", readings))

@@ -238,7 +238,7 @@ class _Planner:
         if follows_norms:
             yield "The usual start was chaotic here, so each layer hands on what its norm did."
         if has_tokens and self._recipe != "vision" and not self._tables:
-            if any(node.is_rescaled for group in tracer.embedding_groups for node in group):
+            if any(group.is_rescaled for group in tracer.embedding_groups):
                 yield "The model scales its own embeddings, so they get no second scale."
             else:
                 yield "No nn.Embedding returns the embeddings as they are, so none is scaled."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dyt.analysis.measuring import Pass
 from dyt.analysis.norms import Norm
-from dyt.analysis.roles import OFF_STREAM
+from dyt.analysis.tracing import OFF_STREAM
 from dyt.common.tables import Table
 from dyt.surgery.scaled_parameters import Place
 
