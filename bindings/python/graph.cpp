@@ -2,12 +2,15 @@
 #include "graph/graph.hpp"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,6 +18,7 @@
 #include "areas.hpp"
 #include "dyt/recipe.h"
 #include "graph/embeddings.hpp"
+#include "graph/readers.hpp"
 #include "graph/roles.hpp"
 #include "graph/streams.hpp"
 
@@ -185,6 +189,25 @@ void bind_roles(nb::module_& module) {
   module.def("find_roles", find_roles);
 }
 
+void bind_readers(const nb::module_& module) {
+  nb::class_<Product>(module, "Product")
+      .def_ro("caller", &Product::caller)
+      .def_ro("weights", &Product::weights)
+      .def_ro("biases", &Product::biases);
+  nb::class_<NormReaders>(module, "NormReaders")
+      .def_ro("has_run", &NormReaders::has_run)
+      .def_ro("obstacle", &NormReaders::obstacle)
+      .def_ro("products", &NormReaders::products)
+      .def_ro("holders", &NormReaders::holders);
+  nb::class_<Readers>(module, "Readers")
+      .def(nb::init<std::set<ModuleId>>())
+      .def("add", &Readers::add)
+      .def("refuse", &Readers::refuse)
+      .def("of", &Readers::of)
+      .def("callers_reading", &Readers::callers_reading)
+      .def("obstacle_to", &Readers::obstacle_to);
+}
+
 }  // namespace
 }  // namespace dyt::graph
 
@@ -193,4 +216,5 @@ void dyt::python::bind_graph(nanobind::module_ module) {
   graph::bind_parts(module);
   graph::bind_streams(module);
   graph::bind_roles(module);
+  graph::bind_readers(module);
 }

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _Shape = Sequence[int]
 
@@ -161,3 +161,22 @@ class Roles:
     inline_norms: list[int]
 
 def find_roles(graph: Graph, /) -> Roles: ...
+
+class Product:
+    caller: int
+    weights: list[Region]
+    biases: list[Region] | None
+
+class NormReaders:
+    has_run: bool
+    obstacle: str | None
+    products: list[Product]
+    holders: set[int]
+
+class Readers:
+    def __init__(self, norms_with_bias: set[int], /) -> None: ...
+    def add(self, graph: Graph, /) -> None: ...
+    def refuse(self, norm: int, reason: str, /) -> None: ...
+    def of(self, norm: int, /) -> NormReaders: ...
+    def callers_reading(self, parameter: int, /) -> set[int]: ...
+    def obstacle_to(self, product: Product, veto: Callable[[int], str | None], /) -> str | None: ...

@@ -41,7 +41,7 @@ def op_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
     """`name` has no namespace, and is the same for an operator's in-place form."""
     if name.endswith("_like") or name.startswith("new_"):
         return Op.BLANK
-    if name == "add" and kwargs.get("alpha", 1) != 1:
+    if name == "add" and (*args[2:], kwargs.get("alpha", 1))[0] != 1:
         return Op.WEIGHTED_ADD
     if name == "div" and kwargs.get("rounding_mode"):
         return Op.OTHER

@@ -89,7 +89,7 @@ class _Call(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """A subclass may extend `enter`, `leave`, `execute` and `add`, to see more than the graph."""
+    """A subclass may extend the public methods, to see more than the graph holds."""
 
     def __init__(
         self,
@@ -103,6 +103,7 @@ class Recorder(TorchDispatchMode):
         self.graph = self.recording.graph
         self.norms = set(norms)
         self.open_norms = 0
+        self._norm_name = ""  # Messages name a norm's node by its first arithmetic.
         self._module_ids: dict[nn.Module, int] = {}
         self._parameter_ids: dict[str, int] = {}
         for path, module in model.named_modules():
@@ -165,7 +166,8 @@ class Recorder(TorchDispatchMode):
         call, results = self._calls[-1], reals_in(output)
         self.open_norms -= module in self.norms
         if call.inputs and results and not self.open_norms:
-            self._assign(results, self._add_node(Op.NORM, "norm", call.inputs))
+            self._assign(results, self._add_node(Op.NORM, self._norm_name or "norm", call.inputs))
+            self._norm_name = ""
         self.graph.end_call(call.id, [self._contents_of(t).node for t in results])
         self._calls.pop()
 
@@ -176,12 +178,13 @@ class Recorder(TorchDispatchMode):
         operation = Operation(func, name, op_of(name, args, kwargs), args, kwargs)
         result = self.execute(operation)
         if self.open_norms:
+            self._norm_name = self._norm_name or (name if operation.op in ARITHMETIC else "")
             return result
         if operation.op in (Op.COPY, Op.OTHER) and _only_views(func, args, result):
             if self._is_swapped(args[0]) != swaps_tokens(name, args):
                 self._contents_of(args[0]).swapped.update(map(_layout, tensors_in(result)))
             return result
-        if operation.op in (Op.COPY, Op.GATHER) and not (is_real(args[0]) and reals_in(result)):
+        if operation.op in (Op.COPY, Op.GATHER) and not (is_real(args[0]) and is_ordinary(result)):
             operation = operation._replace(op=Op.OTHER)
         operands = None if schema_of(func).is_mutable else operands_of(func, name, args, kwargs)
         self.add(operation, operands, result)
@@ -195,6 +198,7 @@ class Recorder(TorchDispatchMode):
         func, name, op, args, kwargs = operation
         if operands:
             inputs = [self._edge(t) for t in tensors_in(operands)]
+            inputs[0].is_rearranged = self.is_rearranged(operands)
         elif op in ARITHMETIC or op is Op.DROPOUT:
             inputs = [self._operand(x) for x in args[:2]]
         else:  # The second tensor of a cast only gives a dtype.
@@ -205,6 +209,10 @@ class Recorder(TorchDispatchMode):
         node = self._add_node(op, name, inputs, bool(reals_in(result)), operands is not None)
         self._assign(tensors_in(result), node)
         return node
+
+    def is_rearranged(self, operands: Operands) -> bool:
+        """Whether a product is known not to sum over a norm's channels, whole and in order."""
+        return False
 
     def _operand(self, x: Any) -> Edge:
         if not isinstance(x, Tensor):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -20,26 +19,14 @@ class Region:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    @property
-    def stop(self) -> int:
-        return self.start + _extent(self.shape, self.strides)
-
-    @property
-    def is_dense(self) -> bool:
-        axes = sorted(axis for axis in zip(self.strides, self.shape, strict=True) if axis[1] > 1)
-        sizes = [size for _, size in axes]
-        return all(stride == math.prod(sizes[:i]) for i, (stride, _) in enumerate(axes))
-
-    def overlaps(self, other: Region) -> bool:
-        return self.name == other.name and self.start < other.stop and other.start < self.stop
-
     def of(self, values: Tensor) -> Tensor:
         """Takes this view of `values`, which is the parameter or a copy with its strides."""
         return values.as_strided(self.shape, self.strides, values.storage_offset() + self.start)
 
 
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+def _extent(tensor: Tensor) -> int:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in axes)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -67,11 +54,6 @@ class ParameterMap:
         regions = []
         for name, p in self._by_storage.get(storage_of(tensor), ()):
             start = int(tensor.storage_offset() - p.storage_offset())
-            region = Region(name, start, tuple(tensor.shape), tensor.stride())
-            if region.overlaps(whole(name, p)):
-                regions.append(region)
+            if -_extent(tensor) < start < _extent(p):
+                regions.append(Region(name, start, tuple(tensor.shape), tensor.stride()))
         return regions
-
-
-def whole(name: str, parameter: Tensor) -> Region:
-    return Region(name, 0, tuple(parameter.shape), parameter.stride())

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from dyt.analysis.checking import Trial, require
 from dyt.analysis.examples import Example, keyword_inputs
-from dyt.analysis.findings import Product
 from dyt.analysis.regions import Region
 from dyt.analysis.snapshot import all_or_nothing
 from dyt.common.modes import ignoring_default_device
@@ -81,7 +80,7 @@ def fold(model: Model, example_inputs: Example | None = None) -> Model:
         with all_or_nothing(model):
             with torch.inference_mode(False), torch.no_grad():
                 for layer in layers:
-                    edit.fold(layer, findings.products[layer])
+                    edit.fold(layer, findings.regions(layer))
                 for row in scalars:
                     edit.fold_scalar(row)
             require(trials, lambda trial: _fault(trial, findings.tolerance), "folding")
@@ -106,9 +105,9 @@ class _Edit:
         self._model = model
         self.replaced: dict[str, Tensor] = {}
 
-    def fold(self, layer: DyT, products: Iterable[Product]) -> None:
-        for product in products:
-            self._absorb(layer, product)
+    def fold(self, layer: DyT, products: Iterable[tuple[Region, Region | None]]) -> None:
+        for weight, bias in products:
+            self._absorb(layer, weight, bias)
         layer.weight = layer.bias = layer.gain = None
         layer.elementwise_affine, layer.init_weight = False, 1.0
         mark_folded(layer)
@@ -121,8 +120,7 @@ class _Edit:
             self.replaced.setdefault(row.into[0], module.get_parameter("weight"))
             fold_scale(self._model, module)
 
-    def _absorb(self, layer: DyT, product: Product) -> None:
-        region = product.weights[0]
+    def _absorb(self, layer: DyT, region: Region, bias: Region | None) -> None:
         weight = region.of(self._model.get_parameter(region.name))
         mark_folded(owner(self._model, region.name))
         wide = torch.float32 if weight.is_mps else torch.float64
@@ -132,7 +130,7 @@ class _Edit:
             return values.to(matrix).reshape(-1, *[1] * (matrix.dim() - 2))
 
         if layer.bias is not None:
-            bias = product.biases[0] if product.biases else self._new_bias(region)
+            bias = bias or self._new_bias(region)
             before = bias.of(self._model.get_parameter(bias.name)).to(wide)
             self._write(bias, before + (matrix * per_input(layer.bias)).flatten(1).sum(dim=1))
         if (scale := layer.gain if layer.weight is None else layer.weight) is not None:

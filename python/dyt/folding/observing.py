@@ -23,7 +23,7 @@ def observe(
 ) -> tuple[Findings, list[Trial]]:
     is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     # A GPU may multiply float32 as TF32, which has the digits of float16.
-    findings = Findings(epsilon=torch.finfo(torch.float32 if is_on_cpu else torch.float16).eps)
+    findings = Findings(model, torch.finfo(torch.float32 if is_on_cpu else torch.float16).eps)
     if example_inputs is None:
         trials = list(_made_up(model, findings))
     else:
@@ -75,9 +75,10 @@ def _flags(function: Callable[..., object], inputs: Mapping[str, Any]) -> dict[s
 def _made_up(model: nn.Module, findings: Findings) -> Iterator[Trial]:
     """Traces each library model inside `model` on made-up inputs, until every DyT has run."""
     for part in filter(is_library_model, model.modules()):
-        layers = {module for module in part.modules() if isinstance(module, DyT)}
+        layers = [module for module in part.modules() if isinstance(module, DyT)]
         for attempts in for_model(part):
-            for function, inputs in () if layers <= findings.holders.keys() else attempts:
+            have_run = all(findings.of(layer).has_run for layer in layers)
+            for function, inputs in () if have_run else attempts:
                 fitting = None
                 with guessing():
                     fitting = Trial(model, function, inputs)

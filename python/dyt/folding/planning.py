@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from dyt._core.graph import Product
 from dyt.analysis.checking import Trial
 from dyt.analysis.examples import Example, keyword_inputs
-from dyt.analysis.findings import Findings, Product
+from dyt.analysis.findings import Findings
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import NOT_RUN
 from dyt.analysis.parents import weight_reader
-from dyt.analysis.regions import Region, is_ordinary, whole
+from dyt.analysis.regions import is_ordinary
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tables import Table
 from dyt.common.torch_internals import (
@@ -25,7 +26,6 @@ from dyt.common.torch_internals import (
 from dyt.folding.observing import observe
 from dyt.folding.scalars import gain_obstacles, scale_obstacles
 from dyt.layer import DyT
-from dyt.surgery.added_bias import takes_bias
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.embedding_scale import ATTRIBUTE
 from dyt.surgery.replacement import refuse_if_distributed
@@ -130,7 +130,7 @@ def decide(model: nn.Module, findings: Findings, trials: Sequence[Trial]) -> Fol
     for name, layer in model.named_modules():
         if isinstance(layer, DyT):
             reason = next(rules.obstacles(layer), None)
-            weights = () if reason else (p.weights[0].name for p in findings.products[layer])
+            weights = () if reason else (weight.name for weight, _ in findings.regions(layer))
             rows.append(FoldRow(name, tuple(dict.fromkeys(weights)), reason))
     staying = {row.name for row in rows if row.reason}
     scalars = []
@@ -165,7 +165,7 @@ class _FoldRules:
         }
 
     def obstacles(self, layer: DyT) -> Iterator[str]:
-        findings = self._findings
+        findings, found = self._findings, self._findings.of(layer)
         if layer.weight is None and layer.bias is None and layer.gain is None:
             yield NOTHING_TO_MOVE
         if layer in self._carried:
@@ -177,17 +177,17 @@ class _FoldRules:
             yield "its weight or bias is parametrised, pruned or quantised"
         if _is_hooked(layer):
             yield "it has a hook, which may read its output"
-        if layer in findings.obstacles:
-            yield findings.obstacles[layer]
-        if layer not in findings.holders:
+        if found.obstacle:
+            yield found.obstacle
+        if not found.has_run:
             yield NOT_RUN
         if reader := self._weight_reader(layer, values_only=False):
             yield f"{reader} reads its weight or bias"
-        if layer not in findings.products:
+        if not found.products:
             yield "nothing reads its output on the example"
-        for product in findings.products[layer]:
-            yield from self._product_obstacles(product)
-        holders = findings.holders[layer] | self._parents(layer)
+        for product in found.products:
+            yield from self._product_obstacles(layer, product)
+        holders = {findings.modules[holder] for holder in found.holders} | self._parents(layer)
         for holder in sorted(holders, key=self._paths.__getitem__):
             for name, parameter in holder.named_parameters(self._paths[holder][0]):
                 if id(parameter) not in findings.operands:
@@ -200,7 +200,7 @@ class _FoldRules:
         if (factor := max(self._findings.cancellations.get(layer, [1]))) > _HARMLESS_GROWTH:
             yield f"its bias cancels its output, so rounding errors would grow {factor:.0f}-fold"
         scale = layer.gain if layer.weight is None else layer.weight
-        for region in (product.weights[0] for product in self._findings.products[layer]):
+        for region, _ in self._findings.regions(layer):
             weight = region.of(self._model.get_parameter(region.name).detach())
             largest = weight.abs().transpose(0, 1).flatten(1).amax(dim=1).float()
             if scale is not None and (largest * scale.flatten().to(largest)).half().isinf().any():
@@ -215,44 +215,27 @@ class _FoldRules:
         )
         return next(filter(None, found), None)
 
-    def _product_obstacles(self, product: Product) -> Iterator[str]:
-        caller = self._paths[product.caller][0] or "the model"
-        yield from self._parameter_obstacles(product, product.weights, f"the weight in {caller}")
-        weight = product.weights[0]
-        if product.layer.bias is not None and product.biases is not None:
-            yield from self._parameter_obstacles(product, product.biases, f"the bias in {caller}")
-            if product.biases[0].shape != weight.shape[:1]:
-                yield f"{product.biases[0].name} is not one value for each output"
-        elif product.layer.bias is not None:
-            linear = owner(self._model, weight.name)
-            if not (linear is product.caller and takes_bias(linear) and linear.bias is None):
-                yield f"the product with {weight.name} has no bias, and cannot be given one"
+    def _product_obstacles(self, layer: DyT, product: Product) -> Iterator[str]:
+        findings = self._findings
+        if reason := findings.readers.obstacle_to(product, self._obstacle_in_owner):
+            yield reason
+        biases = () if layer.bias is None else product.biases or ()
+        for name in (findings.parameters[r.parameter] for r in (*product.weights, *biases)):
+            module = owner(self._model, name)
+            is_caller = module is findings.modules[product.caller]
+            if is_caller and (reader := self._weight_reader(module, values_only=True)):
+                yield f"{reader} may also read {name}"
 
-    def _parameter_obstacles(
-        self, product: Product, regions: tuple[Region, ...], description: str
-    ) -> Iterator[str]:
-        if not regions:
-            yield f"{description} is computed or quantised, and not a plain parameter"
-        if len(regions) > 1:
-            yield f"{regions[0].name} is tied to {regions[1].name}"
-        region, name = regions[0], regions[0].name
-        module, parameter = owner(self._model, name), self._model.get_parameter(name)
+    def _obstacle_in_owner(self, parameter: int) -> str | None:
+        name = self._findings.parameters[parameter]
+        module = owner(self._model, name)
         if len(self._parents(module)) > 1:
-            yield f"{name} belongs to a layer that several modules share"
+            return f"{name} belongs to a layer that several modules share"
         if any(part == "base_layer" or part.startswith("lora_") for part in name.split(".")):
-            yield f"{name} belongs to an adapter; merge that first"
+            return f"{name} belongs to an adapter; merge that first"
         if _is_hooked(module) or comes_from(module, "torch", "ScriptModule"):
-            yield f"the module of {name} has a hook, or is scripted"
-        is_inside = region.start >= 0 and region.stop <= parameter.numel()
-        if not (is_inside and region.is_dense and whole(name, parameter).is_dense):
-            yield f"{name} is read with gaps or repeats"
-        uses = self._findings.uses[name]
-        if any(region.overlaps(other) and user != product for other, user in uses):
-            yield f"{name} also serves another input"
-        if not _covers([other for other, _ in uses], parameter.numel()):
-            yield f"a part of {name} took no part in the example"
-        if product.caller is module and (reader := self._weight_reader(module, values_only=True)):
-            yield f"{reader} may also read {name}"
+            return f"the module of {name} has a hook, or is scripted"
+        return None
 
 
 def owner(model: nn.Module, name: str) -> nn.Module:
@@ -263,11 +246,3 @@ def owner(model: nn.Module, name: str) -> nn.Module:
 def _is_hooked(module: nn.Module) -> bool:
     is_hooked = bool(forward_hooks_of(module) or forward_pre_hooks_of(module))
     return is_hooked or "forward" in vars(module)
-
-
-def _covers(regions: list[Region], size: int) -> bool:
-    reached = 0
-    for region in sorted(regions, key=lambda region: region.start):
-        if region.start <= reached:
-            reached = max(reached, region.stop)
-    return reached >= size

@@ -49,9 +49,9 @@ def scale_obstacles(
             yield f"the table is tied to {region.name}"
     if any(_ties_a_head_to(part, table) for part in model.modules()):
         yield "the config ties the table to the output layer of any head"
-    if own not in findings.readers:
+    if not (readers := findings.callers_reading(own)):
         yield "the table did not run on the example"
-    if findings.readers[own] != {table} or weight_reader(model, name, values_only=True):
+    if readers != {table} or weight_reader(model, name, values_only=True):
         yield "other code reads the table"
     if next(iter(forward_hooks_of(table).values()), None) is not hook or any(
         (other := hook_of(m)) and other.is_borrowed and other.scale is children_of(table)[ATTRIBUTE]
