@@ -54,7 +54,6 @@ set(DYT_CUDA_HOST_SOURCES
 add_library(dyt
   ${DYT_CUDA_HOST_SOURCES}
   src/carrier/offsets.cpp
-  src/carrier/rules.cpp
   src/common/element.cpp
   src/common/pool.cpp
   src/cpu/dispatch.cpp
@@ -80,6 +79,7 @@ include(cmake/Kernels.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Linking.cmake)
 include(cmake/Graph.cmake)
+include(cmake/Converter.cmake)
 include(cmake/Measures.cmake)
 if(DYT_INSTALL)
   include(cmake/Install.cmake)

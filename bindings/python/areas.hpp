@@ -6,7 +6,7 @@
 namespace dyt::python {
 
 void bind_activity(nanobind::module_ module);
-void bind_carrier(nanobind::module_ module);
+void bind_converter(nanobind::module_ module);
 void bind_fit(nanobind::module_ module);
 void bind_graph(nanobind::module_ module);
 void bind_layer(nanobind::module_ module);

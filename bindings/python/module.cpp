@@ -10,7 +10,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   connect_to_torch();
   module.attr("version") = dyt_version();
   bind_activity(module.def_submodule("activity"));
-  bind_carrier(module.def_submodule("carrier"));
+  bind_converter(module.def_submodule("converter"));
   bind_fit(module.def_submodule("fit"));
   bind_graph(module.def_submodule("graph"));
   bind_layer(module.def_submodule("layer"));

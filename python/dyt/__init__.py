@@ -8,7 +8,7 @@ from dyt.hub.loading import from_pretrained
 from dyt.layer import DyT
 from dyt.ops.backend import backend
 from dyt.post_training.calibration import calibrate
-from dyt.post_training.carrier.restoration import restore_norms
+from dyt.post_training.converter.restoration import restore_norms
 from dyt.post_training.distillation import distill
 from dyt.post_training.probing import probe
 from dyt.report.training_figures import plot_alphas, plot_curves

@@ -111,7 +111,10 @@ std::optional<FeedForward> gated_block(const Dataflow& flow, NodeId neurons) {
   if (!is_product || flow.readers(neurons).size() != 1) return std::nullopt;
   for (const std::size_t gate : {0, 1}) {
     const NodeId up = flow.input(neurons, 1 - gate).node;
-    auto block = plain_block(flow, flow.input(neurons, gate).node);
+    const NodeId activation = flow.input(neurons, gate).node;
+    // Neurons that are added to a gated block count on an activation that is smooth at 0.
+    if (flow[activation].name == "relu" || flow[activation].name == "Relu") continue;
+    auto block = plain_block(flow, activation);
     const auto linear = as_widenable(flow, up);
     if (!block || !linear || flow.readers(up).size() != 1) continue;
     const NodeId norm = flow.input(up).node;

@@ -19,7 +19,7 @@ function(dyt_add_gtest name)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${name} PRIVATE ${DYT_FLAGS} -O1)
   target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(${name} PRIVATE dyt::dyt dyt_graph dyt_measures
+  target_link_libraries(${name} PRIVATE dyt::dyt dyt_converter dyt_measures
     GTest::gtest_main Threads::Threads)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()

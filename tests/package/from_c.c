@@ -38,7 +38,6 @@ static void layouts_are_frozen(void) {
   ENDS_WITH(dyt_cuda_stream, handle, 8, 16);
   ENDS_WITH(dyt_quantization, zero_point, 4, 8);
   ENDS_WITH(dyt_int8_table, values, 0, 256);
-  ENDS_WITH(dyt_carrier_settings, copy, 48, 56);
   ENDS_WITH(dyt_carrier_layer, shift, 16, 24);
   ENDS_WITH(dyt_activity, squared_deviations, 32, 40);
   ENDS_WITH(dyt_curve_summary, sigma_max, 72, 80);
@@ -104,23 +103,11 @@ static void the_int8_layer_runs(void) {
 
 /* A token of the usual sigma needs no offset, and a larger one a positive offset. */
 static void the_carrier_has_its_rules(void) {
-  dyt_carrier_settings settings;
-  dyt_carrier_layer layer;
-  double slopes[DYT_CARRIER_SPARE_NEURONS];
-  double biases[DYT_CARRIER_SPARE_NEURONS];
-  const double eigenvalues[2] = {16, 1}, sigmas[2] = {1, 2};
-  const float signal[2] = {2, -2}, probe[2] = {0.25F, -0.25F};
-  double scales[2], offsets[2], exact;
-  SUCCEEDS(dyt_carrier_choose(DYT_FLOAT32, DYT_CARRIER_PLAIN, &settings));
-  SUCCEEDS(dyt_carrier_scales(2, eigenvalues, scales));
-  SUCCEEDS(dyt_carrier_balance(2, scales, &settings));
-  SUCCEEDS(dyt_carrier_make_layer(&settings, 1, 1, &layer));
-  SUCCEEDS(dyt_carrier_stretch(&settings, 1, &layer));
-  SUCCEEDS(dyt_carrier_hinges(&layer, slopes, biases));
+  const dyt_carrier_layer layer = {0.01, 238.1, 1};
+  const double sigmas[2] = {1, 2};
+  double offsets[2];
   SUCCEEDS(dyt_carrier_offsets(&layer, 2, sigmas, offsets));
-  SUCCEEDS(dyt_carrier_token_offsets(&layer, 1, 2, signal, probe, &sigmas[1], &exact, NULL));
-  EXPECT(scales[0] == 0.5 && offsets[0] * offsets[0] < 0.1 && offsets[1] > 10);
-  EXPECT(exact > 0.99 * offsets[1] && exact < 1.01 * offsets[1]);
+  EXPECT(offsets[0] * offsets[0] < 0.1 && offsets[1] > 10);
 }
 
 static void recipes_give_the_published_values(void) {

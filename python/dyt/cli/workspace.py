@@ -15,10 +15,10 @@ from dyt.cli import manifest
 from dyt.cli.errors import CommandError
 from dyt.common.files import flush, replacing
 
-VERSION = 2
+VERSION = 3
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
 INT8_DISTILLATION = "distillation-int8.safetensors"
-FITTED = "fitted"  # a folder: the calibrated model
+FITTED, REGRESSIONS = "fitted", "regressions"  # folders: the calibrated model, and the way to it
 _SETTINGS, _LOCK = "settings.json", "dyt.lock"
 
 
@@ -135,7 +135,8 @@ class Workspace:
                 path.write_text(json.dumps(settings), "utf-8")
 
     def _discard_work(self) -> None:
-        shutil.rmtree(self.folder / FITTED, ignore_errors=True)
+        for name in (FITTED, REGRESSIONS):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
         for name in (DISTILLATION, INT8_DISTILLATION, SAMPLES, _SETTINGS):
             (self.folder / name).unlink(missing_ok=True)
 

@@ -14,7 +14,7 @@ from dyt.hub.checkpoint import Checkpoint, library
 from dyt.hub.description import ADVICE, KEY, holds_record, validate
 from dyt.hub.loading import from_pretrained, read_config
 from dyt.hub.patching import Wrapper, wraps_library
-from dyt.hub.restoration import ONLY_ITS_CLASS
+from dyt.hub.restoration import ONLY_ITS_SIZES
 from dyt.hub.transformers_loading import CONVERTS, convert
 from dyt.hub.transformers_names import AutoTarget
 from dyt.hub.transformers_saving import remember_owners, remove_marks
@@ -52,7 +52,7 @@ class _Model(AutoTarget):
         record, path = getattr(config, KEY), config.name_or_path
         validate(record, path)
         if record.get("carried"):
-            raise ValueError(f"from_config has no weights to load: {ONLY_ITS_CLASS}")
+            raise ValueError(f"from_config has no weights to load: {ONLY_ITS_SIZES}")
         remove_marks(config := copy.deepcopy(config))
         model = cls.auto_class.from_config(config, **options)
         convert(Checkpoint(path, {}), model, record, {}, {}, is_whole=False)

@@ -12,14 +12,14 @@ from torch import nn
 from dyt.common.torch_internals import children_of
 from dyt.layer import DyT
 from dyt.surgery.added_bias import has_added_bias
-from dyt.surgery.carried import layouts_in
+from dyt.surgery.carried import Layout, layouts_in, paths_in
 from dyt.surgery.embedding_scale import ATTRIBUTE
 from dyt.surgery.fold_guards import is_folded
 from dyt.surgery.scaled_parameters import shadows_of
 from dyt.surgery.scaled_tables import mend_scales
 
 KEY = "dyt"
-VERSION = 3
+VERSION = 4
 ADVICE = "this model has DyT layers, so load it with dyt.from_pretrained"
 NOTICE_KEY = "dyt_notice"
 # diffusers stops at a method of quantisation that it does not know, and prints it.
@@ -130,26 +130,12 @@ def _describe_layer(layer: DyT) -> dict[str, Any]:
     }
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value with each string changed. Of its keys, only dotted names are."""
-    if isinstance(value, dict):
-        return {change(k) if "." in k else k: map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list):
-        return [map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def _modules_named_in(layout: Any, part: nn.Module, prefix: str) -> dict[str, str]:
+def _modules_named_in(layout: Layout, part: nn.Module, prefix: str) -> dict[str, str]:
     """Each module that a layout names, or names a parameter of, with its path in the model."""
-    modules, found = dict(part.named_modules(remove_duplicate=False)), {}
-
-    def note(text: str) -> str:
-        if (name := text if text in modules else text.rpartition(".")[0]) and name in modules:
-            found[name] = f"{prefix}.{name}".removeprefix(".")
-        return text
-
-    map_strings(layout, note)
-    return found
+    modules = dict(part.named_modules(remove_duplicate=False))
+    paths = (path for stream in layout["streams"] for path in paths_in(stream))
+    names = (path if path in modules else path.rpartition(".")[0] for path in paths)
+    return {name: f"{prefix}.{name}".removeprefix(".") for name in names if name}
 
 
 def renamed(record: Record, rename: Callable[[str], str | None]) -> Record:

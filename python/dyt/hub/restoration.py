@@ -12,7 +12,7 @@ from dyt.analysis.norms import nearest_parameter
 from dyt.analysis.recognition import Recogniser
 from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.checkpoint import Checkpoint, Stored
-from dyt.hub.description import KEY, VERSION, Record, describe, map_strings, names_in, renamed
+from dyt.hub.description import KEY, VERSION, Record, describe, names_in, renamed
 from dyt.layer import DyT
 from dyt.ops.formula import SQUASHES
 from dyt.surgery import carried, carrier_guard, embedding_scale
@@ -23,9 +23,9 @@ from dyt.surgery.replacement import copy_habits, swap
 from dyt.surgery.scaled_parameters import Place, add_parameter_scale
 from dyt.surgery.scaled_tables import add_scales
 
-ONLY_ITS_CLASS = (
-    "this model carries each token's scale in its residual stream, so only the class that saved "
-    "it can load it, with its own sizes. Load it so, and call dyt.restore_norms to change it"
+ONLY_ITS_SIZES = (
+    "this model carries each token's scale in its residual stream, so it loads only with its own "
+    "blocks and sizes. Load it so, and call dyt.restore_norms to change it"
 )
 
 
@@ -41,14 +41,19 @@ def located(
         # Versions 1 and 2 have the module paths of the library that saved them.
         guesses = (name, locate(name)) if record["version"] < 3 else (locate(name), name)
         paths[name] = next((guess for guess in guesses if guess in modules), None)
-        if paths[name] is None and record.get("carried"):
-            raise ValueError(f"{type(model).__name__} has no {name}: {ONLY_ITS_CLASS}")
         if paths[name] is None and is_whole:
             raise ValueError(
                 f"the DyT record names {name}, which {type(model).__name__} does not have; "
                 "config.json and the weights must come from the same call of save_pretrained"
             )
-    return renamed(record, paths.get)
+    # A stream is loaded whole, or not at all, as when a model's encoder is loaded alone.
+    streams = []
+    for entry in record.get("carried", []):
+        absent = [name for name in entry["modules"].values() if paths[name] is None]
+        if 0 < len(absent) < len(entry["modules"]):
+            raise ValueError(f"{type(model).__name__} has no {absent[0]}: {ONLY_ITS_SIZES}")
+        streams += [] if absent else [entry]
+    return renamed(record | {"carried": streams}, paths.get)
 
 
 def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str) -> Record:
@@ -125,22 +130,17 @@ class Restoration:
             self._attach(entry, norms)
 
     def _attach(self, entry: dict[str, Any], norms: dict[str, nn.Module]) -> None:
-        prefix = entry["part"] and f"{entry['part']}."
-        modules = entry["modules"].items()
-        paths: dict[str, str] = {old: path.removeprefix(prefix) for old, path in modules}
+        paths: dict[str, str] = {"": entry["part"] or "", **entry["modules"]}
 
         def current(text: str) -> str:
             owner, _, parameter = text.rpartition(".")
-            return paths.get(text, f"{paths[owner]}.{parameter}" if owner in paths else text)
+            return paths.get(text, f"{paths.get(owner)}.{parameter}".removeprefix("."))
 
-        part, layout = norms[entry["part"]], map_strings(entry["layout"], current)
-        originals = {
-            name: _original(norms[prefix + name], stream)
-            for stream in layout["streams"]
-            for name in stream["norms"]
-        }
-        carried.attach(part, layout, originals)
-        self.layouts[part] = layout
+        streams = [carried.renamed_stream(each, current) for each in entry["layout"]["streams"]]
+        originals = {name: _original(norms[name], s) for s in streams for name in s["norms"]}
+        for stream in streams:
+            carried.resize_blocks(self.model, stream, 1)
+        self.layouts |= carried.attach(self.model, entry["layout"] | {"streams": streams}, originals)
 
     def keys_of_added_tensors(self) -> dict[torch.Tensor, list[str]]:
         """Each tensor of the new layers, under all its keys. No library can start one."""

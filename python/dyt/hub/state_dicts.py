@@ -14,8 +14,9 @@ from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.description import KEY, Record, validate
 from dyt.hub.restoration import Restoration, add_record_hook, infer, located
 from dyt.layer import DyT
-from dyt.surgery.carried import BASIS, layouts_in
+from dyt.surgery.carried import layouts_in
 from dyt.surgery.embedding_scale import ATTRIBUTE
+from dyt.surgery.entrance import BASIS
 
 _PENDING = "_dyt_restoration"
 
@@ -60,9 +61,10 @@ def _with_carried_scale(model: nn.Module, record: Record | None) -> Restoration:
         )
     validate(record, "the state dict")
     record = located(record, model, str, is_whole=True)
-    # A carried scale changes a table and the output layer that was tied to it in different ways.
+    # Version 3 changed a table and the output layer that was tied to it in different ways.
     seen: set[Tensor] = set()
-    for module in model.modules():
+    streams = (stream for entry in record["carried"] for stream in entry["layout"]["streams"])
+    for module in model.modules() if any("form" not in stream for stream in streams) else ():
         for name, values in list(module.named_parameters(recurse=False)):
             if values in seen:
                 setattr(module, name, nn.Parameter(values.detach().clone(), values.requires_grad))

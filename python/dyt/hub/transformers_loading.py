@@ -13,7 +13,7 @@ from torch import nn
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
 from dyt.hub.description import Record, take_record
 from dyt.hub.peft_adapters import mark_loaded
-from dyt.hub.restoration import ONLY_ITS_CLASS, Restoration, infer_for, located, require_all_weights
+from dyt.hub.restoration import ONLY_ITS_SIZES, Restoration, infer_for, located, require_all_weights
 from dyt.hub.transformers_names import (
     class_named,
     key_renamer,
@@ -58,8 +58,6 @@ def load(
         base, config = _chosen_by(base, config, trust_remote_code)
     is_saved_class = [base.__name__] == (saved_classes or [base.__name__])
     is_as_saved = is_saved_class and _essentials(config) == _essentials(saved)
-    if record and record.get("carried") and not is_saved_class:
-        raise ValueError(f"{base.__name__} cannot load {checkpoint.path}: {ONLY_ITS_CLASS}")
     restorations = []
 
     def build(_: type, *args: Any, **kwargs: Any) -> Any:
@@ -89,8 +87,9 @@ def load(
         **options,
     )
     (restoration,) = restorations
-    if restoration.layouts and (report["missing_keys"] or report["mismatched_keys"]):
-        raise ValueError(f"the weights of {checkpoint.path} do not fit: {ONLY_ITS_CLASS}")
+    unfit = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if restoration.layouts and unfit - _of_new_heads(model, unfit):
+        raise ValueError(f"the weights of {checkpoint.path} do not fit: {ONLY_ITS_SIZES}")
     _check(checkpoint.path, model, report, is_as_saved, allows_new_sizes)
     restoration.finish()
     remember_owners(model)

@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
 
+from dyt._core.converter import Unsuitable
 from dyt.analysis.batches import Batch, Call, check_model, looking, run_watched, sent_to, watching
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm, find_norms
 from dyt.analysis.outputs import NoTensor
-from dyt.analysis.padding import Padding
 from dyt.analysis.selection import Selection, select
 from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import ignoring_default_device
+from dyt.common.tensors import tensors_in
 from dyt.hub.record import replace_norms
 from dyt.ops.checks import check_squash
 from dyt.post_training import curves
-from dyt.post_training.carrier.conversion import carry, plan
-from dyt.post_training.carrier.data import MAX_BATCHES
-from dyt.post_training.carrier.streams import Stream, Unsuitable, refuse
-from dyt.post_training.feedback import steadied
-from dyt.post_training.fitting import Fit, Layers, LeastSquaresFit, fit_layers, follow
+from dyt.post_training.converter.data import MAX_BATCHES
+from dyt.post_training.converter.front_end import FrontEnd, Memory
 from dyt.post_training.precision import check_dtype, narrowest
 from dyt.post_training.sample import all_of, draw
 from dyt.post_training.select_best import (
     MOST_HELD_OUT,
     Judge,
-    best_curves,
+    Layers,
+    beats,
     hold_out,
+    is_in_doubt,
+    prefers_second,
     with_variations,
 )
 from dyt.surgery.replacement import make_dyt, refuse_if_distributed
@@ -47,14 +47,20 @@ Model = TypeVar("Model", bound=nn.Module)
 Method = Literal["auto", "carrier", "curve"]
 Progress = Callable[[int, int], None]
 
-# "auto" first fits curves on this many batches. A carrier with less than this share of their
-# distance is taken without the whole fit, which costs as much as the carrier.
+# Unless a carrier is close, "auto" fits rough curves on this many batches. One with less than this
+# share of their distance is taken without the whole fit, which costs as much as the carrier.
 _FIRST_LOOK, _CLEARLY_BETTER = 2, 0.25
 
 _log = logging.getLogger("dyt")
 
 _FITTED_BATCHES = 32
+# With fewer values than this in its batches, a fit is worth repeating on the held-out ones too.
+_LITTLE_DATA = 2**17
 _PLAIN_ALPHA = 0.5
+_NO_CARRIER = (
+    'method="carrier" cannot convert this model, which is unchanged: {}. '
+    'method="curve" takes any model'
+)
 _LIBRARIES = ("transformers", "timm", "diffusers")
 
 
@@ -71,34 +77,35 @@ def calibrate(
 ) -> Model:
     """Replaces each norm of a trained model with a DyT that is fitted to it, in place.
 
-    There are two methods, and neither takes a gradient step.
+    It goes through the blocks in order, and refits the linear layers beside each norm by least
+    squares, so that the model stays on the original's course. It takes no gradient step.
 
-    "carrier" is for pre-norm models, such as GPT-2, LLaMA and ViT, and loses little. The layers
-    that write to the residual stream also write each token's scale into it, which sets the DyT's
-    slope. The result is for inference: it is left in eval mode, and raises an error if it is
-    trained, edited or cast below `dtype`. `dyt.restore_norms` makes it an ordinary model again.
+    "carrier" loses little. The layers that write to the residual stream also write each token's
+    scale into it, which sets the DyT's slope. The result is for inference, in any floating-point
+    type: it is left in eval mode, and raises an error if it is trained or its blocks are edited.
+    `dyt.restore_norms` makes it an ordinary model again.
 
-    "curve" takes any model, and changes only the norms. Each DyT is fitted from what it receives in
-    the converted model to what its norm gave in the original. That is a start for `dyt.distill`,
-    and seldom a finished model. Should the plain swap (alpha 0.5, with the norm's weight and bias)
-    come closer in the task's measures, you get that, and the logger "dyt" says so.
+    "curve" takes any model, and gives an ordinary one, which can be trained. That is a start for
+    `dyt.distill`. Should the plain swap (alpha 0.5, with the norm's weight and bias) come closer in
+    the task's measures, you get that, and the logger "dyt" says so.
 
-    Each DyT gets a weight and a bias, also where its norm had none.
+    Each DyT gets a weight and a bias, and so does each linear layer that is refitted. They are new
+    parameters, so make any optimizer afterwards.
 
     Args:
         model: Any module.
-        batches: Dicts of keyword arguments for the model, in any order. "curve" fits on a sample
-            of 32, and "carrier" on up to 128 or about 100,000 tokens (more below width 768). It is
-            drawn from all of them, or from the first 2,048 if `batches` has no length. Padding is
-            left out where a batch has a mask. The sample is in memory at once. "curve" needs a few
-            thousand tokens, and "carrier" about 24 for each channel of the stream. One batch in
-            eight, and 4 at most, is held out to choose by; a lone batch is divided. Curves that are
-            chosen on fewer than 32 batches are then fitted on all of them.
-        method: "carrier", "curve", or "auto" for the one that comes closer on held-out batches.
-            Beside a carrier, "auto" gives curves to query/key norms. The logger "dyt" says at
-            level INFO why it did not take the carrier, and warns if it had no batch to judge it by.
-        dtype: The narrowest type that the result has to run in, if that is narrower than the
-            model's own. The carrier trades accuracy for it. The model is not cast.
+        batches: Dicts of keyword arguments for the model, in any order. The fit wants about 24
+            tokens for each channel of the stream. It takes a sample of up to 128 batches, and of
+            those as many as keep it to 1.5 GB: 38,000 tokens at width 768. The sample is drawn from
+            all batches, or from the first 2,048 if `batches` has no length. Padding is left out
+            where a batch has a mask. One batch in eight, and 4 at most, is held out to choose by;
+            a lone batch is divided.
+        method: "carrier", "curve", or "auto". That takes curves for a post-norm model, and for any
+            other the method that comes closer on held-out batches. The logger "dyt" says at level
+            INFO why it did not take the carrier, and warns if it had no batch to judge it by.
+            Beside a carrier, norms off the residual stream get curves.
+        dtype: The type to tune a carried scale for, and to judge it in. Without it, the result
+            suits float32, float16 and bfloat16 alike. The model is not cast.
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.
             Beside a carrier, each also puts the carried scale right again.
         squash: As for `dyt.DyT`. The carrier needs "tanh".
@@ -129,8 +136,7 @@ def calibrate(
     if method == "carrier" and squash != "tanh":
         raise ValueError(f'method="carrier" needs squash="tanh", but squash is {squash!r}')
     refuse_if_distributed(model)
-    most = MAX_BATCHES if method != "curve" and squash == "tanh" else _FITTED_BATCHES
-    first, sample = draw(batches, most + MOST_HELD_OUT)
+    first, sample = draw(batches, MAX_BATCHES + MOST_HELD_OUT)
     fitted, held_out = hold_out(sample)
     others = () if isinstance(batches, Iterator) else all_of(batches)
     data = Batches(first, fitted, held_out, others, may_fit_all=True)
@@ -159,161 +165,172 @@ class Calibration:
         keep: Selection = None,
         squash: str = "tanh",
         progress: Progress | None = None,
+        memory: Memory | None = None,
     ) -> None:
+        """`memory` keeps the results of the first fit's regressions, for a run that resumes."""
         self._task, self._model, self._batches = task, model, batches
-        self._dtype, self._squash = dtype, squash
+        self._dtype, self._squash, self._memory = dtype, squash, memory
         self._progress: Progress = progress or (lambda *_: None)
-        self._for_curves = batches.fitted[:_FITTED_BATCHES]
-        spare = itertools.chain(batches.fitted[_FITTED_BATCHES:], batches.held_out, batches.others)
-        self._norms, self._kept = _survey(model, batches.first, self._for_curves, spare, keep)
+        self._fitted = list(batches.fitted)
+        spare = itertools.chain(batches.held_out, batches.others)
+        self._norms, kept = _survey(model, batches.first, self._fitted, spare, keep)
+        self._front_end = FrontEnd(model, batches.first, self._norms.values(), kept)
         # With nothing held out, a result can still be checked against the plain swap.
         self._judged = batches.held_out or batches.fitted
 
     def run(self, method: Method, *, may_swap: bool = True) -> None:
         """With `may_swap`, curves that lose to the plain swap give way to it."""
-        if method == "carrier":
-            self._carry_or_raise()
-            return
-        carried = None
+        self._original = Snapshot(self._model)
         try:
-            if method == "auto" and self._squash == "tanh":
-                judge, ours, carried = self._try_carrier()
-                if carried is None:
-                    return
-        except Unsuitable as reason:
-            _log.info("%s", reason)
-        layers, kind = self._best_curves(may_swap)
-        if carried:
-            if ours < (theirs := judge.distance(layers)):
-                carried.restore()
-                return
-            _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", ours, theirs)
-        unused = self._batches.held_out if self._batches.may_fit_all else []
-        if kind and unused and len(self._for_curves) < _FITTED_BATCHES:
-            layers = layers | self._curves(self._norms, self._for_curves + unused)(kind, None)
-        _install(self._model, self._norms, layers)
+            if method == "carrier":
+                self._carry_or_raise()
+            elif method == "auto" and self._squash == "tanh":
+                self._choose_method(may_swap)
+            else:
+                self._best_curves(may_swap)
+            replaced = set(self._norms).difference(self._model.modules())
+            _account_for(self._model, [n for m, n in self._norms.items() if m not in replaced])
+        except BaseException:
+            self._original.restore()
+            raise
 
-    def _carrier_judge(self) -> Judge:
+    def _fit(self, batches: list[Batch], *, is_main: bool = False, **options: Any) -> None:
+        """Converts the original, in the place of any earlier result."""
+        self._original.restore()
+        if is_main:
+            total, memory, self._memory = len(self._norms), self._memory, None
+            options |= {"progress": lambda done: self._progress(done, total), "memory": memory}
+        if not self._front_end.convert(batches, squash=self._squash, **options):
+            raise ValueError(
+                "no norm saw 2 tokens that are not padding; pass batches that reach them"
+            )
+
+    def _carry(self) -> tuple[Judge, list[float]]:
         try:
-            return Judge(self._task, self._model, self._judged, self._dtype)
+            judge = Judge(self._task, self._model, self._judged, self._dtype)
         except NoTensor:
-            refuse("its output holds no tensor by which to check the result")
-
-    def _carry(self, streams: list[Stream]) -> None:
-        narrow, total = narrowest(self._model, self._dtype), len(self._norms)
-        carry(
-            self._model, streams, self._batches.fitted, narrow, lambda n: self._progress(n, total)
-        )
+            raise Unsuitable("its output holds no tensor by which to check the result") from None
+        narrow = narrowest(self._model, self._dtype)
+        dtype = narrow if self._dtype or narrow == torch.bfloat16 else None
+        self._fit(self._fitted, is_main=True, carries=True, dtype=dtype)
+        return judge, judge.distances()
 
     def _carry_or_raise(self) -> None:
-        streams = plan(self._model, self._batches.first, [*self._norms.values()], self._kept)
-        judge = self._carrier_judge()
-        theirs = judge.distance(_plain_swap(self._norms, self._squash))
-        with _undone_on_error(self._model):
-            self._carry(streams)
-            if not (ours := judge.distance({})) < theirs:
-                refuse(f"its held-out error is {ours:.3g}, and the plain swap's {theirs:.3g}")
+        try:
+            _check_carrier(self._front_end, "carrier")
+            judge, ours = self._carry()
+            if max(ours) > 1:
+                with self._as_original():
+                    plain = sum(judge.distances(_plain_swap(self._norms, self._squash)))
+                if not sum(ours) < plain:
+                    raise Unsuitable(
+                        f"its held-out error is {sum(ours):.3g}, and the plain swap's {plain:.3g}"
+                    )
+        except Unsuitable as reason:
+            raise ValueError(_NO_CARRIER.format(reason)) from None
 
-    def _try_carrier(self) -> tuple[Judge, float, Snapshot | None]:
-        """A carrier that clearly beats curves stays. Any other is undone, and given back."""
-        model, norms = self._model, self._norms
-        streams = plan(model, self._batches.first, _on_streams(norms.values()), self._kept)
-        if not self._batches.held_out:
-            _log.warning(
-                "The carrier was not tried, as no example can be held out to compare it with "
-                'curves. Pass two batches or more, or method="carrier".'
-            )
-            refuse("no example can be held out")
-        judge = self._carrier_judge()
-        rough = self._rough_distance(judge)
-        with _undone_on_error(model) as original:
-            self._carry(streams)
-            if rest := {m: norm for m, norm in norms.items() if norm.role == "query_key"}:
-                _install(model, rest, self._curves(rest, self._for_curves)(Fit, None))
-                self._progress(len(norms), len(norms))
-            if (ours := judge.distance({})) < _CLEARLY_BETTER * rough:
-                return judge, ours, None
-        carried = Snapshot(model)
-        original.restore()
-        return judge, ours, carried
+    def _choose_method(self, may_swap: bool) -> None:
+        try:
+            _check_carrier(self._front_end, "auto")
+            if not self._batches.held_out:
+                _log.warning(
+                    "The carrier was not tried, as no example can be held out to compare it with "
+                    'curves. Pass two batches or more, or method="carrier".'
+                )
+                raise Unsuitable("no example can be held out")
+            judge, ours = self._carry()
+        except Unsuitable as reason:
+            _log.info(_NO_CARRIER.format(reason))
+            self._best_curves(may_swap)
+            return
+        if max(ours) <= 1 or sum(ours) < _CLEARLY_BETTER * self._rough_distance(judge):
+            return
+        carried = Snapshot(self._model)
+        self._best_curves(may_swap)
+        if sum(ours) < (theirs := sum(judge.distances())):
+            self._original.restore()
+            carried.restore()
+        else:
+            _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", sum(ours), theirs)
+
+    @contextlib.contextmanager
+    def _as_original(self) -> Iterator[None]:
+        result = Snapshot(self._model)
+        self._original.restore()
+        try:
+            yield
+        finally:
+            self._original.restore()
+            result.restore()
 
     def _rough_distance(self, judge: Judge) -> float:
+        with self._as_original(), contextlib.suppress(ValueError):  # They may reach no norm.
+            self._fit(self._fitted[:_FIRST_LOOK], uses_streams=False)
+            if math.isfinite(distance := sum(judge.distances())):
+                return distance
+        return 0
+
+    def _curves(self, batches: list[Batch], **options: Any) -> None:
         try:
-            layers = self._curves(self._norms, self._for_curves[:_FIRST_LOOK])(Fit, None)
-        except ValueError:  # So few batches may not reach every norm.
-            return 0
-        distance = judge.distance(layers)
-        return distance if math.isfinite(distance) else 0
+            self._fit(batches, **options)
+        except Unsuitable as reason:
+            _log.info("The linear layers were not refitted: %s", reason)
+            self._fit(batches, uses_streams=False, **options)
 
-    def _curves(
-        self, norms: dict[nn.Module, Norm], batches: list[Batch]
-    ) -> Callable[[type[Fit], Progress | None], Layers]:
-        """What gives the DyTs of the method "curve", by one kind of fit. It changes nothing."""
-        model, padding = self._model, Padding(self._model, norms)
-        routes = [follow(model, batch, norms, padding) for batch in batches]
-        reached = {module for route in routes for module, _ in route.real}
-
-        def fitted(kind: type[Fit], report: Progress | None) -> Layers:
-            new_fit, total = functools.partial(kind, squash=self._squash), len(reached)
-            layers = fit_layers(
-                model, routes, norms, new_fit, lambda n: report and report(n, total)
-            )
-            if not layers:
-                raise ValueError(
-                    "no norm saw 2 tokens that are not padding; pass batches that reach them"
-                )
-            return steadied(model, routes, norms, layers)
-
-        return fitted
-
-    def _best_curves(self, may_swap: bool) -> tuple[Layers, type[Fit] | None]:
-        """The layers, and the kind of fit that gave them: None for the plain swap."""
-        fitted = self._curves(self._norms, self._for_curves)
-        layers = fitted(Fit, self._progress)
-        swap = _plain_swap({module: self._norms[module] for module in layers}, self._squash)
+    def _best_curves(self, may_swap: bool) -> None:
+        self._original.restore()
+        fitted, shrinks = self._fitted, False
+        if not self._front_end.streams(carries=False):  # Curves alone need far fewer tokens.
+            fitted = fitted[:_FITTED_BATCHES] + self._fitted[len(self._batches.fitted) :]
         try:
             batches = list(with_variations(self._task.model, self._judged))
             judge = Judge(self._task, self._model, batches, None)
         except NoTensor:
-            return layers, Fit
-        best = best_curves(
-            judge, layers, lambda: layers | fitted(LeastSquaresFit, None), swap, may_swap=may_swap
-        )
-        if best is swap:
+            self._curves(fitted + self._batches.held_out, is_main=True)
+            return
+        self._curves(fitted, is_main=True)
+        ours, staying = judge.distances(), set(self._model.modules())
+        swap = _plain_swap({m: n for m, n in self._norms.items() if m not in staying}, self._squash)
+        with self._as_original():
+            plain = judge.distances(swap)
+        if is_in_doubt(ours, plain):
+            first = Snapshot(self._model)
+            with contextlib.suppress(ValueError):  # It may overflow where the first did not.
+                self._curves(fitted, shrinks=True)
+                shrinks = prefers_second(ours, second := judge.distances(), plain)
+            if shrinks:
+                ours = second
+            else:
+                self._original.restore()
+                first.restore()
+        if may_swap and beats(plain, ours):
             _log.warning("No fit came closer than the plain swap, so the model has that.")
-            return swap, None
-        return best, Fit if best is layers else LeastSquaresFit
+            self._original.restore()
+            names = {self._norms[m].name: layer.train(m.training) for m, layer in swap.items()}
+            replace_norms(self._model, names)
+        elif self._batches.may_fit_all and self._batches.held_out and _is_little(fitted):
+            self._curves(fitted + self._batches.held_out, shrinks=shrinks)
+
+
+def _is_little(batches: list[Batch]) -> bool:
+    """Counts a token id as many values, since the model makes it so."""
+    tensors = tensors_in([dict(batch) for batch in batches])
+    return sum(x.numel() * (1 if x.is_floating_point() else 16) for x in tensors) < _LITTLE_DATA
+
+
+def _check_carrier(front_end: FrontEnd, method: str) -> None:
+    if any(stream.is_post_norm for stream in front_end.streams(carries=True)) and method == "auto":
+        raise Unsuitable('"auto" leaves a post-norm model ordinary, so that it can be trained')
 
 
 def carrier_obstacle(model: nn.Module, batch: Batch, keep: Selection, method: str) -> str | None:
     """Why `method` will not give this model a carried scale, if a trace can tell."""
     norms, kept = _survey(model, batch, [], [], keep)
-    chosen = [*norms.values()]
     try:
-        plan(model, batch, chosen if method == "carrier" else _on_streams(chosen), kept)
+        _check_carrier(FrontEnd(model, batch, norms.values(), kept), method)
     except Unsuitable as reason:
-        return str(reason)
+        return _NO_CARRIER.format(reason)
     return None
-
-
-def _on_streams(norms: Iterable[Norm]) -> list[Norm]:
-    return [norm for norm in norms if norm.role != "query_key"]
-
-
-@contextlib.contextmanager
-def _undone_on_error(model: nn.Module) -> Iterator[Snapshot]:
-    """For changes that write to none of the model's tensors."""
-    snapshot = Snapshot(model)
-    try:
-        yield snapshot
-    except BaseException:
-        snapshot.restore()
-        raise
-
-
-def _install(model: nn.Module, norms: dict[nn.Module, Norm], layers: Layers) -> None:
-    _account_for(model, [norm for module, norm in norms.items() if module not in layers])
-    replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
 
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:

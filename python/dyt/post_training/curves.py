@@ -12,8 +12,8 @@ from dyt.analysis.batches import token_rows
 from dyt.analysis.norms import Norm
 
 
-def new_curve(norm: Norm, sigma_limit: float = 0) -> Curve:
-    return Curve(norm.kind == "layernorm", math.prod(norm.normalized_shape), norm.eps, sigma_limit)
+def new_curve(norm: Norm) -> Curve:
+    return Curve(norm.kind == "layernorm", math.prod(norm.normalized_shape), norm.eps, 0)
 
 
 def tokens_of(norm: Norm, x: Tensor) -> Tensor:
@@ -38,9 +38,9 @@ def normalised(norm: Norm, rows: Tensor) -> Tensor:
     return normalise(rows, [rows.shape[1]], eps=norm.eps)
 
 
-def add(curve: Curve, norm: Norm, rows: Tensor, original: Tensor | None = None) -> None:
+def add(curve: Curve, norm: Norm, rows: Tensor) -> None:
     try:
-        curve.add(rows, original)
+        curve.add(rows, None)
     except ValueError:
         raise ValueError(
             f"the input of {norm.name} has a NaN, an infinity or a value past 1e30; check the "

@@ -19,7 +19,7 @@ from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import evaluating, ignoring_default_device
 from dyt.integer.simulation import Simulation
 from dyt.post_training.best import BestWeights
-from dyt.post_training.carrier.rows import offset_rows
+from dyt.post_training.converter.rows import offset_rows
 from dyt.post_training.epochs import validation_and_stream
 from dyt.post_training.objective import Loss, Objective, paired_layers
 from dyt.post_training.optimizer import Optimizer, lookup_tables

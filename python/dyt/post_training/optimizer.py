@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dyt.layer import DyT
 from dyt.ops.alpha_steps import unlimited
-from dyt.post_training.carrier.rows import OffsetRow, offset_rows
+from dyt.post_training.converter.rows import OffsetRow, offset_rows
 from dyt.post_training.objective import paired_layers, vocabulary_head
 
 _MIN_VECTOR_SCALE = 0.1

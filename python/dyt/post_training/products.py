@@ -19,6 +19,10 @@ _OTHERS = (
 )
 # Below these, a call to oneDNN costs more than it saves.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 64, 2**16
+# On AMD's processors PyTorch's default, MKL, stops at AVX2. Up to there it is the faster one.
+PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def fast_products(model: nn.Module) -> contextlib.AbstractContextManager[object]:
@@ -27,16 +31,16 @@ def fast_products(model: nn.Module) -> contextlib.AbstractContextManager[object]
     16-bit hardware sums like that too, and many CPUs without it take 60 times as long.
     """
     pays = any(
-        p.is_cpu and (p.dtype in HALF_DTYPES or p.numel() >= _FEWEST_WEIGHTS)
+        p.is_cpu and (p.dtype in HALF_DTYPES or (PREFERS_ONEDNN and p.numel() >= _FEWEST_WEIGHTS))
         for p in model.parameters()
     )
     return _FastProducts() if pays else contextlib.nullcontext()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """By oneDNN where that can be. PyTorch's default, MKL, is half as fast on AMD's processors."""
+    """By oneDNN where that is faster."""
     is_large = weight.numel() >= _FEWEST_WEIGHTS and x.shape[:-1].numel() >= _FEWEST_ROWS
-    if is_large and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if is_large and x.is_cpu and x.dtype == torch.float32 and PREFERS_ONEDNN:
         rows = x.reshape(-1, x.shape[-1]).to_mkldnn()
         result = _aten.mkldnn_linear(rows, weight.contiguous(), bias).to_dense()
         return result.view(*x.shape[:-1], -1)  # type: ignore[no-any-return]

@@ -5,12 +5,9 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Iterator, Sequence
 
-from torch import Tensor
-
-from dyt.analysis.batches import Batch, Call, looking, run_watched, watching
+from dyt.analysis.batches import Batch
 from dyt.analysis.norms import Norm
-from dyt.analysis.padding import Padding
-from dyt.post_training.fitting import Fit, follow
+from dyt.post_training.converter.front_end import FrontEnd
 from dyt.post_training.select_best import substituted
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import Quality, Reference
@@ -22,22 +19,11 @@ def each_alone(
 ) -> Iterator[tuple[str, Quality]]:
     """Each norm's name, and the model's quality if only that norm is replaced."""
     model = task.model
-    by_module = {norm.module: norm for norm in norms}
-    fits, padding = {norm.module: Fit(norm, "tanh") for norm in norms}, Padding(model, by_module)
-    for batch in fitted:
-        real = follow(model, batch, by_module, padding).real
-
-        def see(call: Call, x: Tensor, real: dict[Call, Tensor | None] = real) -> None:
-            fits[call[0]].add(x, x, real.get(call))
-
-        with looking(model), watching(fits, see):
-            run_watched(model, batch)
-
+    layers = FrontEnd(model, fitted[0], norms, ()).curves_alone(fitted)
     reference = Reference(task, map(Encoded, scored), writes=False, remembers_all=True)
-    for module, fit in fits.items():
-        if fit.tokens > 1:
-            context = substituted({module: fit.layer()})
-            yield by_module[module].name, reference.compare(model, context=context)
+    for norm in norms:
+        if layer := layers.get(norm.module):
+            yield norm.name, reference.compare(model, context=substituted({norm.module: layer}))
 
 
 def fewest_to_keep(

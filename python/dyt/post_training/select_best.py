@@ -13,12 +13,14 @@ from dyt.analysis.batches import Batch, few_examples, looking, run_watched, watc
 from dyt.analysis.checking import guessing
 from dyt.analysis.made_up_inputs import argument_names
 from dyt.analysis.variations import variations
-from dyt.post_training.fitting import Layers, substituting
+from dyt.layer import DyT
 from dyt.post_training.precision import running_in
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import OtherShape, Reference
 from dyt.tasks.split import split
 from dyt.tasks.task import Task
+
+Layers = dict[nn.Module, DyT]
 
 _ONE_IN, MOST_HELD_OUT = 8, 4
 # Of each held-out batch, since the original's outputs are kept.
@@ -58,11 +60,12 @@ class Judge:
         with looking(task.model), running_in(task.model, None):
             self._reference = Reference(task, trimmed, writes=False, remembers_all=True)
 
-    def distance(self, layers: Layers) -> float:
-        return sum(self.distances(layers))
+    def distances(self, layers: Layers | None = None) -> list[float]:
+        """By each measure that decides, in `dtype`, with any `layers` in their norms' places.
 
-    def distances(self, layers: Layers) -> list[float]:
-        """By each measure that decides, in `dtype`, with `layers` in the places of their norms."""
+        Each is 1 at the limit of the verdict "close".
+        """
+        layers = layers or {}
         with looking(self._model), running_in(self._model, self._dtype, layers.values()):
             try:
                 quality = self._reference.compare(self._model, context=substituted(layers))
@@ -72,7 +75,7 @@ class Judge:
 
 
 def substituted(layers: Layers) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    return lambda: watching(layers, replace=substituting(layers))
+    return lambda: watching(layers, replace=lambda call, x, _: layers[call[0]](x))
 
 
 def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batch]:
@@ -88,20 +91,14 @@ def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batc
             yield inputs
 
 
-def best_curves(
-    judge: Judge, fit: Layers, refit: Callable[[], Layers], swap: Layers, *, may_swap: bool
-) -> Layers:
-    """`refit` gives another fit, and is called only if the first is in doubt."""
-    ours, plain = judge.distances(fit), judge.distances(swap)
-    if sum(ours) <= _CLEARLY_BETTER * sum(plain) < math.inf:
-        return fit
-    with contextlib.suppress(ValueError):  # It may overflow where the first did not.
-        others = judge.distances(other := refit())
-        if sum(others) < _MARGIN * sum(ours) or (_beats(plain, ours) and not _beats(plain, others)):
-            fit, ours = other, others
-    return swap if may_swap and _beats(plain, ours) else fit
+def is_in_doubt(fit: list[float], swap: list[float]) -> bool:
+    return not sum(fit) <= _CLEARLY_BETTER * sum(swap) < math.inf
 
 
-def _beats(first: list[float], second: list[float]) -> bool:
+def prefers_second(first: list[float], second: list[float], swap: list[float]) -> bool:
+    return sum(second) < _MARGIN * sum(first) or (beats(swap, first) and not beats(swap, second))
+
+
+def beats(first: list[float], second: list[float]) -> bool:
     """By every measure: a model whose output has vanished can still have the better cosine."""
     return sum(first) < sum(second) and all(a <= b for a, b in zip(first, second, strict=False))

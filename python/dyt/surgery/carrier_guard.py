@@ -1,7 +1,7 @@
 """Raises an error at each use that would silently ruin a model whose streams carry a scale.
 
-The offset is many times the signal, in a basis of its own. So a narrower dtype, dropout, an
-optimizer's step, and any weights that were made for the original all destroy it.
+Between a stream's entrance and its exit, the offset is many times the signal, in a basis of its
+own. So dropout, an optimizer's step, and any weights that were made for the original destroy it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.hooks import EDIT_HOOKS
 from dyt.common.torch_internals import (
     children_of,
@@ -22,12 +23,16 @@ from dyt.common.torch_internals import (
     on_each_assignment,
     parameters_of,
 )
-from dyt.surgery.carried import BASIS, EXIT, LAYOUT, Entrance, KeptNorm, Layout, leave
+from dyt.surgery.carried import EXIT, LAYOUT, Entrance, KeptNorm, Layout, leave
+from dyt.surgery.entrance import BASIS, StreamEntrance
 
 GUARD = "dyt_guard"
 _PLACE = "_dyt_carried"
-_FOREIGN = ("inputs_embeds", "decoder_inputs_embeds", "output_hidden_states")
+# A stream of version 3 has its offsets in its lookup tables.
+_NOT_FROM_TABLES = ("inputs_embeds", "decoder_inputs_embeds")
 _RESIZE = "resize_token_embeddings"
+_INTERMEDIATES = ("forward_intermediates", "get_intermediate_layers")  # timm's
+_STATES = "the states between its blocks are not in the original's basis"
 
 
 def refuse(what: str, remedy: str = "do that") -> NoReturn:
@@ -40,6 +45,9 @@ def refuse(what: str, remedy: str = "do that") -> NoReturn:
 
 class Guard(nn.Module):
     """A submodule of the first layer that a cast reaches, so that none has changed if it raises."""
+
+    # As older pickles have them.
+    has_tables, depth = True, None
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -58,8 +66,7 @@ class Guard(nn.Module):
         if dtype.is_floating_point and torch.finfo(dtype).eps > torch.finfo(self.dtype).eps:
             raise RuntimeError(
                 f"{what} would ruin this model, whose carried scale needs the precision of "
-                f"{self.dtype}. Convert the original with dyt.calibrate(..., dtype={dtype}) or "
-                f"`dyt convert --dtype {str(dtype).removeprefix('torch.')}`"
+                f"{self.dtype}. What this release converts runs in 16 bits too"
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Guard:
@@ -69,14 +76,15 @@ class Guard(nn.Module):
 
     def check_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """The model's pre-hook. It finds the edits that no other hook reports."""
-        for name in _FOREIGN:
-            if kwargs.get(name) is not None and kwargs[name] is not False:
+        for name in _NOT_FROM_TABLES if self.has_tables else ():
+            if kwargs.get(name) is not None:
                 refuse(f"{name} needs the original's basis", "use it")
         # GPT-2 looks these up in its table of tokens, and so would add a token's offset twice.
-        if kwargs.get("token_type_ids") is not None and not self.has_token_types:
+        if kwargs.get("token_type_ids") is not None and self.has_tables > self.has_token_types:
             refuse("token_type_ids was not part of the conversion", "use it")
-        if getattr(getattr(model, "config", None), "output_hidden_states", False):
-            refuse("output_hidden_states needs the original's basis", "use it")
+        check_arguments(model, args, kwargs)
+        if self.depth not in (None, _depth_of(model)):
+            refuse("the config has another number of blocks", "change the blocks")
         if torch.compiler.is_compiling():
             return
         for path, length in self.lengths.items():
@@ -102,6 +110,9 @@ class Guard(nn.Module):
         has_basis = any(key.startswith(prefix) and BASIS in key for key in state)
         if not has_basis and any(f"{prefix}{path}.weight" in state for path in self.shapes):
             refuse("the state dict has no carried scale", "load it into the original")
+        for path in self.shapes:
+            if (weight := state.get(f"{prefix}{path}.".removeprefix(".") + "weight")) is not None:
+                self.check_dtype(weight.dtype, f"weights in {weight.dtype}")
 
     def check_stream(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         """The forward hook of a stream's first and last DyT."""
@@ -119,7 +130,18 @@ class Guard(nn.Module):
             output.register_hook(_refuse_backward)
 
 
-_OURS = (Entrance, KeptNorm, Guard)
+_OURS = (Entrance, StreamEntrance, KeptNorm, Guard)
+
+
+def check_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """The pre-hook of the model and of its first block, since a call of `forward` skips hooks."""
+    by_config = getattr(getattr(module, "config", None), "output_hidden_states", False)
+    if kwargs.get("output_hidden_states") or (by_config and "output_hidden_states" not in kwargs):
+        refuse(f"output_hidden_states is set, but {_STATES}", "use it")
+
+
+def _depth_of(model: nn.Module) -> int | None:
+    return getattr(getattr(model, "config", None), "num_hidden_layers", None)
 
 
 def _at(module: Any, path: str) -> nn.Module | None:
@@ -137,13 +159,24 @@ def _refuse_resizing(*_: Any, **__: Any) -> None:
     refuse("a new token's row would lack its offset", "resize the table")
 
 
+def _refuse_intermediates(*_: Any, **__: Any) -> None:
+    refuse(_STATES, "read them")
+
+
 def guard(model: nn.Module, layout: Layout) -> None:
     """Marks the model as converted, and puts it in eval mode."""
     EDIT_HOOKS.install()
     watcher = Guard(getattr(torch, layout["dtype"]))
+    watcher.depth = _depth_of(model)
+    watcher.has_tables = any("form" not in s and s["entrance"] is None for s in layout["streams"])
     for stream in layout["streams"]:
-        dtype = model.get_parameter(stream["writers"][0]["weight"]).dtype
-        watcher.check_dtype(dtype, f"loading it in {dtype}")
+        if stream["entrance"]:
+            block = model.get_submodule(stream["entrance"])
+            block.register_forward_pre_hook(check_arguments, with_kwargs=True)
+        weight = model.get_parameter(stream["writers"][-1]["weight"]).detach()
+        for dtype in (weight.dtype, *HALF_DTYPES):  # A file may have rounded them.
+            if dtype == weight.dtype or (not weight.is_meta and weight.to(dtype).eq(weight).all()):
+                watcher.check_dtype(dtype, f"loading it in {dtype}")
         for layer in map(model.get_submodule, (stream["norms"][0], stream["norms"][-1])):
             layer.register_forward_hook(watcher.check_stream)
         watcher.shapes |= dict.fromkeys([*stream["norms"], *stream["kept"]])
@@ -169,8 +202,10 @@ def guard(model: nn.Module, layout: Layout) -> None:
             inner.startswith(f"{path}.") for inner in watcher.shapes
         ):
             watcher.lengths[path] = len(module)
-        if hasattr(module, _RESIZE):
+        if hasattr(module, _RESIZE) and watcher.has_tables:
             vars(module)[_RESIZE] = _refuse_resizing
+    for name in filter(lambda name: hasattr(model, name), _INTERMEDIATES):
+        vars(model)[name] = _refuse_intermediates
     next(_in_order_of_casting(model)).add_module(GUARD, watcher)
     model.register_forward_pre_hook(watcher.check_model, with_kwargs=True)
     model.register_load_state_dict_pre_hook(watcher.check_state)
@@ -189,12 +224,12 @@ def unguard(model: nn.Module) -> None:
     """Takes out all that `guard` put in, and the hooks of `carried.attach`."""
     for module in list(model.modules()):
         children_of(module).pop(GUARD, None)
-        for name in (_PLACE, _RESIZE, LAYOUT):
+        for name in (_PLACE, _RESIZE, LAYOUT, *_INTERMEDIATES):
             vars(module).pop(name, None)
         for table in hook_tables(module):
             for key, hook in list(table.items()):
                 hook = getattr(hook, "hook", hook)  # load_state_dict wraps its hooks
-                if hook is leave or isinstance(getattr(hook, "__self__", hook), _OURS):
+                if hook in (leave, check_arguments) or isinstance(getattr(hook, "__self__", hook), _OURS):
                     del table[key]
 
 

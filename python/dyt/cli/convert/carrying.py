@@ -1,4 +1,4 @@
-"""What the carrier method needs of the command: more data, little memory, and a way to resume."""
+"""What the fit needs of the command: enough data, little memory, and a way to resume."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import itertools
 import math
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import dyt
 from dyt.analysis.batches import Batch
+from dyt.cli.convert.checkpoints import load_tensors, save_tensors
 from dyt.cli.convert.own_text import OwnText
 from dyt.cli.progress import say
-from dyt.cli.workspace import FITTED, Workspace
+from dyt.cli.workspace import FITTED, REGRESSIONS, Workspace
 from dyt.common.files import flush
-from dyt.post_training.carrier.data import MAX_BATCHES
+from dyt.post_training.converter.data import MAX_BATCHES
 from dyt.tasks.dataset import Dataset
 
 # The fit has about four unknowns for each channel of the stream, at each layer.
@@ -24,7 +25,7 @@ _FEWEST_BATCHES = 3
 _BATCH = 4  # rows of the model's own text
 
 
-def carrier_batches(dataset: Dataset, seed: int, own_text: OwnText | None) -> list[Batch]:
+def fitted_batches(dataset: Dataset, seed: int, own_text: OwnText | None) -> list[Batch]:
     if dataset.task.processing.modality != "text":
         return list(itertools.islice(dataset.epoch(seed), MAX_BATCHES))
     width = dataset.task.model.get_input_embeddings().embedding_dim
@@ -38,6 +39,20 @@ def carrier_batches(dataset: Dataset, seed: int, own_text: OwnText | None) -> li
         batches.append(next(stream))
         tokens -= batches[-1]["input_ids"].numel()
     return batches
+
+
+class Regressions:
+    """The result of each regression, in a file of its own, so that an interrupted fit goes on."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        (workspace.folder / REGRESSIONS).mkdir(exist_ok=True)
+
+    def get(self, number: int, /) -> Tensor | None:
+        return load_tensors(self._workspace, f"{REGRESSIONS}/{number}")[0].get("result")
+
+    def __setitem__(self, number: int, result: Tensor, /) -> None:
+        save_tensors(self._workspace, f"{REGRESSIONS}/{number}", {"result": result})
 
 
 def save_fitted(workspace: Workspace, model: Any) -> None:

@@ -106,7 +106,7 @@ class Conversion:
 
     def _claim(self, digests: list[str]) -> None:
         request = self._request
-        copies = (_COPIES_ON_DISK if request.distils else 1) + 2 * self._may_carry
+        copies = (_COPIES_ON_DISK if request.distils else 1) + 2
         copies += _COPIES_IN_A_CHECKPOINT * (self._is_int8 and request.distils)
         self._workspace.require_space(copies * saving.checkpoint_bytes(self.original))
         self._workspace.claim(
@@ -203,22 +203,22 @@ class Conversion:
     def _calibrated(self) -> nn.Module:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
-        batches, request = self._batches, self._request
-        if self._may_carry:
-            batches = carrying.carrier_batches(self.dataset, self._seed, self._own_text)
+        request = self._request
+        batches = carrying.fitted_batches(self.dataset, self._seed, self._own_text)
         model = carrying.sharing_weights(self.original)
         with stage("Fitting each DyT") as update:
             calibration = Calibration(
                 self.task,
                 model,
                 Batches(batches[0], batches, self.dataset.validation),
-                self.dtype,
+                self.dtype if request.dtype else None,
                 request.keep,
                 progress=lambda n, of: update(n / of),
+                memory=carrying.Regressions(self._workspace),
             )
             # The plain swap is measured, and saved if it is the best, under its own name.
             calibration.run(request.method if self._may_carry else "curve", may_swap=False)
-        if layouts_in(model) or self._request.distils:
+        if self._request.distils:
             carrying.save_fitted(self._workspace, model)
         return model
 

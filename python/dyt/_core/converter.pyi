@@ -1,0 +1,71 @@
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from dyt._core.graph import Graph, Stream
+
+class Unsuitable(ValueError): ...
+
+class Norm:
+    def __init__(
+        self,
+        module: int,
+        is_centred: bool,
+        eps: float,
+        weight: Tensor,
+        bias: Tensor,
+        is_kept: bool,
+        needs_stream: bool,
+        /,
+    ) -> None: ...
+
+class Stop:
+    def __init__(self, norm: int, is_last_call: bool, rows: int, first_rows: int, /) -> None: ...
+
+class Options:
+    def __init__(
+        self, carries: bool, squash: str, like: Tensor | None, uses_streams: bool, shrinks: bool
+    ) -> None: ...
+
+class Affine:
+    weight: Tensor
+    bias: list[float]
+
+class Dyt:
+    alpha: float
+    shift: float
+    weight: list[float]
+    bias: list[float]
+
+class Slope:
+    alpha: float
+    gain: float
+    shift: float
+
+class CarriedStream:
+    stream: Stream
+    is_centred: bool
+    eps: float
+    encode: Tensor | None
+    entrance: Slope
+    squares: list[list[float]]
+    decode: Tensor | None
+    kept: dict[int, Slope]
+    exit: Affine | None
+    channel_scales: Tensor | None
+
+class Conversion:
+    layers: dict[int, Dyt]
+    carried: list[CarriedStream]
+    streams: list[Stream]
+
+def plan(graph: Graph, norms: Sequence[Norm], options: Options, /) -> list[Stream]: ...
+def convert(
+    front_end: object,
+    algebra: object,
+    graph: Graph,
+    norms: Sequence[Norm],
+    options: Options,
+    progress: Callable[[int], None],
+    /,
+) -> Conversion: ...

@@ -1,0 +1,63 @@
+"""Measures how much the model's output depends on each token at each norm."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from dyt.analysis.batches import Batch, Call, looking, run, watching
+from dyt.analysis.checking import guessing
+from dyt.analysis.norms import Norm
+from dyt.analysis.outputs import read_output
+from dyt.common.modes import unfused
+from dyt.post_training.products import fast_products
+
+_FIRST = 6  # the first token of the output may be a class token
+
+
+def sensitivities(
+    model: nn.Module, norms: Collection[Norm], batch: Batch
+) -> dict[nn.Module, Tensor]:
+    """For each token, the squared size of the gradient that noise on the output sends to it.
+
+    Empty if the model has no gradient.
+    """
+    weights = {norm.module: norm.weight for norm in norms}
+    squares: dict[nn.Module, Tensor] = {}
+    leaves: list[Tensor] = []
+
+    def follow(call: Call, _: Tensor, y: Tensor) -> Tensor:
+        def keep(gradient: Tensor) -> None:
+            weight = weights[call[0]]
+            gradient = gradient.float() if weight is None else gradient.float() * weight
+            squares[call[0]] = gradient.square().sum(dim=-1).flatten().cpu()
+
+        if not y.requires_grad:
+            leaves.append(y.requires_grad_())
+        y.register_hook(keep)
+        return y
+
+    with guessing(), looking(model), _differentiable(model), watching(weights, replace=follow):
+        output = read_output(run(model, batch), model, batch)
+        noise = torch.randn(output.values.shape, generator=torch.Generator().manual_seed(0))
+        noise = noise.to(output.values) * output.real[..., None]
+        noise[:, 0] *= _FIRST
+        torch.autograd.grad(output.values, leaves, noise, allow_unused=True)
+    return squares
+
+
+@contextlib.contextmanager
+def _differentiable(model: nn.Module) -> Iterator[None]:
+    """With frozen weights, so that the pass keeps nothing for their gradients."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trained:
+            parameter.requires_grad_(False)
+        with unfused(), torch.enable_grad(), fast_products(model):
+            yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)

@@ -1,0 +1,113 @@
+"""Puts the start of a residual stream into its carried form: its basis, and each token's offset."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyt.common.torch_internals import PARAMETERS
+
+BASIS, TABLE = "dyt_basis", "table"
+# A table's row in the basis: this many of its first channels, its share of the squared sigma, and 1.
+CHECKED = 2
+_TOLERANCE = 2**-6  # of those channels, which may have been rounded to bfloat16 a few times
+
+
+class StreamEntrance:
+    """A pre-hook of the stream's first block. With none, or in a post-norm stream, of its first DyT.
+
+    A token's sigma is looked up, as one number for each table, if the input is seen to be the sum of
+    the rows that were converted. Any other input is measured: a patch, `inputs_embeds`, or the row
+    of a new token.
+    """
+
+    def __init__(
+        self, first: nn.Module, is_centred: bool, eps: float, tables: Sequence[nn.Module]
+    ) -> None:
+        self.first, self.is_centred, self.eps, self.tables = first, is_centred, eps, list(tables)
+        self.lookups: dict[int, tuple[Tensor, bool]] = {}  # and whether each was being traced
+        self.are_tables_trusted = True  # by a trace, which cannot compare values
+
+    def look_up(self, table: nn.Module, args: Any, kwargs: Any, _: object) -> None:
+        """A table's forward hook. Its arguments may not be its indices, so it runs once more."""
+        if torch.compiler.is_dynamo_compiling() or table not in self.tables:
+            return
+        number = self.tables.index(table)
+        rows = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")
+        if len(rows) == len(table.get_parameter("weight")):
+            twin: Any = copy.copy(table)
+            vars(twin)[PARAMETERS], twin.max_norm = {"weight": rows}, None
+            self.lookups[number] = type(table).forward(twin, *args, **kwargs), _is_traced()
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = None if args else next(iter(kwargs))
+        x = args[0] if name is None else kwargs[name]
+        stream = self._enter(x)
+        if module is self.first and hasattr(getattr(module, BASIS), "encode"):
+            stream = x.copy_(stream)  # Only so does it reach the residual connection.
+        return ((stream, *args[1:]), kwargs) if name is None else (args, kwargs | {name: stream})
+
+    def _enter(self, x: Tensor) -> Tensor:
+        basis = getattr(self.first, BASIS)
+        real = torch.promote_types(x.dtype, torch.float32)
+        alpha, gain, shift = basis.aim.to(real)
+        if (square := self._looked_up(x, real)) is not None:
+            ratio = square.clamp(min=0).sqrt()
+        else:
+            wide = x.to(real)
+            ratio = sigma_of(wide - wide.mean(-1, keepdim=True) if self.is_centred else wide, self.eps)
+            ratio = ratio * (alpha * gain)
+        signal = nn.functional.linear(x, basis.encode) if hasattr(basis, "encode") else x
+        return (signal + offset_for(ratio, alpha, shift)).to(x.dtype)
+
+    def _looked_up(self, x: Tensor, real: torch.dtype) -> Tensor | None:
+        if torch.compiler.is_dynamo_compiling():  # The compiler fuses the sum of squares away.
+            return None
+        lookups, self.lookups, is_traced = self.lookups, {}, _is_traced()
+        found = [rows.to(real) for rows, traced in lookups.values() if traced == is_traced]
+        if not found or len(found) < len(self.tables):
+            return None
+        # A table may multiply its rows by a constant, which the column of ones shows.
+        first, *others = (rows[..., :-1] / rows[..., -1:] for rows in found)
+        if not all(_broadcasts(rows, x) for rows in found):
+            return None
+        total = sum(others, first)
+        if is_traced:
+            return total[..., CHECKED:] if self.are_tables_trusted else None
+        size = sum((rows[..., :CHECKED].abs() for rows in others), first[..., :CHECKED].abs())
+        is_same = (x[..., :CHECKED] - total[..., :CHECKED]).abs() <= _TOLERANCE * size
+        return total[..., CHECKED:] if torch.equal(is_same, torch.ones_like(is_same)) else None
+
+    def check_tables(self) -> None:
+        """Call before a trace, so that it measures if a row was edited since the conversion."""
+        self.are_tables_trusted = True
+        for number, table in enumerate(self.tables):
+            stored = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")[:, :CHECKED].float()
+            rows = table.get_parameter("weight")[:, :CHECKED].float()
+            if len(rows) == len(stored):
+                factor = (stored / rows).nanmedian()
+                self.are_tables_trusted &= torch.allclose(factor * rows, stored, _TOLERANCE, 1e-6)
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+
+
+def _broadcasts(rows: Tensor, x: Tensor) -> bool:
+    sizes = zip(rows.shape[-2::-1], x.shape[-2::-1], strict=False)
+    return rows.dim() <= x.dim() and all(ours == theirs or ours == 1 for ours, theirs in sizes)
+
+
+def sigma_of(centred: Tensor, eps: float) -> Tensor:
+    return (centred.square().mean(dim=-1, keepdim=True) + eps).sqrt()
+
+
+def offset_for(ratio: Tensor, alpha: Tensor, shift: Tensor) -> Tensor:
+    """What takes a token to where a DyT's slope is its steepest over `ratio`. See carrier.h."""
+    ratio = ratio.clamp(min=1.04)
+    # acosh(sqrt(ratio)), in operators that every runtime has
+    return ((ratio.sqrt() + (ratio - 1).sqrt()).log() - shift) / alpha

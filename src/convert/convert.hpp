@@ -1,0 +1,82 @@
+// Takes the norms out of a trained model, with no gradient step. docs/reference/converter.md has
+// the method.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+#include "convert/algebra.hpp"
+#include "convert/model.hpp"
+#include "dyt/base.hpp"
+
+namespace dyt::converter {
+
+enum class Method : std::uint8_t {
+  curve,    // an ordinary model, in the original's basis
+  carrier,  // Each residual stream carries its tokens' scales.
+};
+
+struct Options {
+  Method method = Method::curve;
+  Squash squash = Squash::tanh;                  // The carrier needs tanh.
+  std::optional<dyt_dtype> dtype = std::nullopt;  // the one to tune for; none suits them all
+  // For curves. Without it no linear layer changes, which takes any model.
+  bool uses_streams = true;
+  // For a norm on no stream: least squares, in place of matching each channel's variance. It is
+  // better where most tokens are alike, and makes a stack of such layers fade elsewhere.
+  bool shrinks = false;
+  std::function<void(Index)> progress = nullptr;  // given the number of norms fitted so far
+};
+
+// The DyT whose slope at the offset k is gain * alpha / cosh(alpha * k + shift)^2.
+struct Slope {
+  float alpha = 0;
+  float gain = 0;
+  float shift = 0;
+};
+
+// What the front end adds to the model for one stream with a carried scale.
+struct CarriedStream {
+  graph::Stream stream;
+  bool is_centred = true;  // This and eps are its first norm's.
+  double eps = 0;
+  // The entrance gives the stream encode * x + offset, with the offset at which the slope of
+  // `entrance` is 1 / sigma. A post-norm stream has no `encode`, and leaves x as it is.
+  Matrix encode;
+  Slope entrance;
+  // For each of the stream's tables, one number a row. Those of a token add up to its sigma^2.
+  std::vector<Vector> squares;
+  // A kept norm is given decode * (the stream), and sets the offset afresh for its Slope.
+  Matrix decode;
+  std::map<ModuleId, Slope> kept;
+  // Takes the last DyT's output to what its norm gave. None if that norm is kept.
+  std::optional<Affine> exit;
+  // Of a post-norm stream: the factor by which each channel was multiplied, for each stage.
+  Matrix channel_scales;
+};
+
+// Besides these, the front end has been given new parameters through `Model::write`.
+struct Conversion {
+  std::map<ModuleId, Dyt> layers;  // A norm that no batch reaches has none.
+  std::vector<CarriedStream> carried;
+  std::vector<graph::Stream> streams;  // all whose linear layers were rewritten
+};
+
+// The method does not apply to this model. The message names the operation or the norm.
+class Unsuitable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The streams that `convert` would rewrite, from the graph alone. Throws Unsuitable.
+std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Norm>& norms,
+                                const Options& options);
+
+// Throws Unsuitable, std::invalid_argument for activations that are not finite, and whatever the
+// front end throws.
+Conversion convert(Model& model, Algebra& algebra, const Options& options);
+
+}  // namespace dyt::converter

@@ -1,0 +1,53 @@
+#include "convert/curve_stream.hpp"
+
+#include "convert/curves.hpp"
+#include "convert/norms.hpp"
+#include "convert/refit.hpp"
+#include "convert/tables.hpp"
+#include "convert/tune.hpp"
+
+namespace dyt::converter {
+
+void CurveStream::enter(Passes& passes, const Stop& stop) {
+  x_ = work_.input(passes, stop);
+  const Norm& norm = work_.norm(stop.norm);
+  if (stream_.is_post_norm && !norm.is_kept && tune("TABLES", 1) > 0) normalise_tables(work_, passes, stream_, norm, x_);
+}
+
+void CurveStream::write(Passes& passes, const Stop& stop) {
+  const Norm& norm = work_.norm(stop.norm);
+  Writers writers(work_, passes, stop, stage(), {});
+  if (norm.is_centred) writers.centre();
+  writers.write_to(x_);
+
+  const Matrix missing = original(passes, stop).copy();
+  const float usual = median(sigmas_of(work_.algebra, norm, missing));
+  normalise(work_.algebra, norm, missing);
+  missing.scale(usual);
+  missing.add(x_, -1);
+  writers.add(Regression(work_, writers.inputs(), 0, importance_).fit(missing), x_);
+  writers.store();
+}
+
+StreamFit::Output CurveStream::replace(Passes& passes, const Stop& stop) {
+  Algebra& algebra = work_.algebra;
+  const Norm& norm = work_.norm(stop.norm);
+  Matrix y;
+  if (norm.is_kept) {
+    y = output_of(algebra, norm, x_);
+  } else {
+    CurveFit fit(work_, norm, tune("SHRINK", 0) > 0);
+    fit.add(x_, original(passes, stop));
+    Dyt layer = fit.layer();
+    y = output_of(algebra, layer, work_.options.squash, x_);
+    work_.add_result(stop.norm, std::move(layer));
+  }
+  if (stream_.is_post_norm) x_ = y;
+  if (is_last_stage() && stop.norm == stage().norms.back().module) return {y, std::nullopt};
+
+  Affine estimate{Matrix::diagonal(Vector(stream_.width, 1)), Vector(stream_.width)};
+  refit_estimate(work_, estimate, y, output_of(algebra, norm, original(passes, stop)), importance_);
+  return {algebra.map(estimate, y), estimate};
+}
+
+}  // namespace dyt::converter

@@ -1,0 +1,102 @@
+#include "convert/curves.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "convert/norms.hpp"
+
+namespace dyt::converter {
+namespace {
+
+// Tokens with this many times the usual sigma are left to saturate, and stay out of the fit.
+constexpr double kSaturated = 3;
+// A norm that runs again is fitted again when its tokens have grown by this much, and at the end.
+constexpr double kGrowth = 1.25;
+// As in fit.h's fit: in square roots of the width, the most that a channel's bias may cancel.
+constexpr double kLargestOffset = 4;
+
+}  // namespace
+
+CurveFit::CurveFit(Work& work, const Norm& norm, bool shrinks)
+    : work_(work),
+      norm_(norm),
+      shrinks_(shrinks),
+      curve_(norm.is_centred ? dyt::Norm::layernorm : dyt::Norm::rmsnorm, std::ssize(norm.weight),
+             norm.eps, shrinks ? 0 : kSaturated) {}
+
+void CurveFit::add(const Matrix& x, const Matrix& original) {
+  curve_.add({x.rows(), x.columns()}, {x.data(), x.stride()},
+             {.original = Input(original.data(), original.stride()),
+              .executor = work_.algebra.executor()});
+  if (shrinks_) normalise(work_.algebra, norm_, rows_.emplace_back(x, original.copy()).second);
+}
+
+Dyt CurveFit::layer() const {
+  const LayerFit fit = curve_.fit_layer(work_.options.squash, true, work_.algebra.executor());
+  Dyt bare{static_cast<float>(fit.alpha), 0, Vector(fit.weight.begin(), fit.weight.end()),
+           Vector(fit.bias.begin(), fit.bias.end())};
+  if (shrinks_) fit_by_least_squares(bare);
+  return with_affine(std::move(bare), norm_);
+}
+
+void CurveFit::fit_by_least_squares(Dyt& bare) const {
+  struct Sums {
+    double t = 0, y = 0, tt = 0, ty = 0;
+  };
+  std::vector<Sums> channels(bare.weight.size());
+  double count = 0;
+  for (const auto& [x, y] : rows_) {
+    const Matrix t = output_of(work_.algebra, Dyt{bare.alpha, 0, {}, {}}, work_.options.squash, x);
+    count += static_cast<double>(x.rows());
+    for (Index i = 0; i < x.rows(); ++i) {
+      for (Index c = 0; c < x.columns(); ++c) {
+        const double value = t[i][c];
+        channels[c].t += value;
+        channels[c].y += y[i][c];
+        channels[c].tt += value * value;
+        channels[c].ty += value * y[i][c];
+      }
+    }
+  }
+  for (std::size_t c = 0; c < channels.size(); ++c) {
+    const double t = channels[c].t / count;
+    const double y = channels[c].y / count;
+    const double slope = (channels[c].ty / count - t * y) / (channels[c].tt / count - t * t + 1e-12);
+    const double largest = kLargestOffset * std::sqrt(channels.size()) / std::abs(t);
+    bare.weight[c] = static_cast<float>(std::clamp(slope, -largest, largest));
+    bare.bias[c] = static_cast<float>(y - bare.weight[c] * t);
+  }
+}
+
+void LoneNorms::visit(Passes& passes, const Stop& stop) {
+  if (open_.contains(stop.norm)) {
+    repeated_.insert(stop.norm);
+  } else {
+    open_.emplace(stop.norm, CurveFit(work_, work_.norm(stop.norm), work_.options.shrinks));
+  }
+  Progress& progress = open_.at(stop.norm);
+  if (stop.rows > 0) {
+    progress.fit.add(work_.input(passes, stop), work_.original_input(passes, stop, stop.rows));
+    progress.tokens += stop.rows;
+  }
+  const double enough = static_cast<double>(progress.fitted_on) * (stop.is_last_call ? 1 : kGrowth);
+  if (static_cast<double>(progress.tokens) > std::max(enough, 1.0)) {
+    progress.fitted_on = progress.tokens;
+    const Dyt layer = progress.fit.layer();
+    passes.set_layer(stop.norm, layer);
+    work_.add_result(stop.norm, layer);
+  }
+  if (stop.is_last_call && progress.fitted_on > 0) open_.erase(stop.norm);
+}
+
+std::set<ModuleId> LoneNorms::finish() {
+  for (const auto& [norm, progress] : open_) {
+    if (progress.tokens > std::max<Index>(progress.fitted_on, 1)) {
+      work_.add_result(norm, progress.fit.layer());
+    }
+  }
+  std::erase_if(repeated_, [&](ModuleId norm) { return !work_.result.layers.contains(norm); });
+  return repeated_;
+}
+
+}  // namespace dyt::converter
