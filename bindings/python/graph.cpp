@@ -110,9 +110,11 @@ void bind_parts(const nb::module_& module) {
             return append_to(self.calls, Call{of, parent, first, {}});
           },
           nb::arg("module"), nb::arg("parent").none(), nb::arg("argument").none())
-      .def("end_call", [](Graph& self, CallId call, std::vector<NodeId> results) {
-        self.calls.at(call).results = std::move(results);
-      });
+      .def("end_call",
+           [](Graph& self, CallId call, std::vector<NodeId> results, bool returns_tensor) {
+             self.calls.at(call).returns_tensor = returns_tensor;
+             self.calls.at(call).results = std::move(results);
+           });
 }
 
 void bind_streams(nb::module_& module) {

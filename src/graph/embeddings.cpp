@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <map>
 #include <optional>
-#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -85,10 +84,12 @@ EmbeddingAt find_embeddings(const Outline& outline) {
       }
     }
   }
-  for (const Call& call : std::views::reverse(graph.calls)) {  // so the outermost layer counts
-    if (!graph.modules[call.module].is_embedding || call.results.size() != 1) continue;
+  for (const Call& call : graph.calls) {  // The outermost layer comes first, and counts.
+    if (!graph.modules[call.module].is_embedding || !call.returns_tensor || call.results.empty())
+      continue;
     const auto step = outline.step_of(call.results[0]);
-    if (step && embeddings.contains(*step)) embeddings[*step].module = call.module;
+    const auto found = step ? embeddings.find(*step) : embeddings.end();
+    if (found != embeddings.end() && !found->second.module) found->second.module = call.module;
   }
   return embeddings;
 }

@@ -111,7 +111,8 @@ struct Call {
   ModuleId module = 0;
   std::optional<CallId> parent;
   std::optional<NodeId> argument;  // its first, if that is a tensor
-  std::vector<NodeId> results;
+  std::vector<NodeId> results;     // the real ones
+  bool returns_tensor = true;      // alone, and in no container
 };
 
 // Nodes come after their sources, and calls after their parents.

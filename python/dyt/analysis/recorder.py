@@ -168,7 +168,8 @@ class Recorder(TorchDispatchMode):
         if call.inputs and results and not self.open_norms:
             self._assign(results, self._add_node(Op.NORM, self._norm_name or "norm", call.inputs))
             self._norm_name = ""
-        self.graph.end_call(call.id, [self._contents_of(t).node for t in results])
+        nodes = [self._contents_of(t).node for t in results]
+        self.graph.end_call(call.id, nodes, isinstance(output, Tensor))
         self._calls.pop()
 
     def __torch_dispatch__(
