@@ -153,6 +153,8 @@ class Recorder(TorchDispatchMode):
         self._add_node(Op.OUTPUT, how, [self._edge(t) for t in tensors_in(tree)])
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module not in self._module_ids:  # A copy made during the pass has our hooks too.
+            return
         first = next(iter((*args, *kwargs.values())), None)
         argument = self._contents_of(first).node if isinstance(first, Tensor) else None
         call = self.graph.add_call(self._module_ids[module], self._calls[-1].id, argument)
@@ -222,8 +224,9 @@ class Recorder(TorchDispatchMode):
             return edge
         edge = self._edge(x)
         if x.numel() == 1:
-            is_plain = type(x) in (Tensor, nn.Parameter) and not (x.is_meta or x.is_complex())
-            edge.value = float(x.detach()) if is_plain else math.nan
+            is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+            is_known = is_plain and not (x.is_meta or x.is_complex())
+            edge.value = float(x.detach()) if is_known else math.nan
         return edge
 
     def _edge(self, tensor: Tensor) -> Edge:
