@@ -138,7 +138,7 @@ void bind_inputs(const nb::module_& module) {
         new (self) core::Norm{id,      is_centred,  eps, as_vector(weight), as_vector(bias),
                               is_kept, needs_stream};
       });
-  nb::class_<core::Stop>(module, "Stop").def(nb::init<core::ModuleId, bool, Index, Index>());
+  nb::class_<core::Stop>(module, "Stop").def(nb::init<core::ModuleId, bool, Index, Index, Index>());
   nb::class_<core::Options>(module, "Options")
       .def(
           "__init__",
@@ -191,6 +191,9 @@ void bind_converter(nb::module_ module) {  // NOLINT(performance-unnecessary-val
   bind_inputs(module);
   bind_results(module);
   module.def("plan", core::plan);
+  module.def("tokens_wanted", [](const std::vector<graph::Stream>& streams, bool carries) {
+    return core::tokens_wanted(streams, carries ? core::Method::carrier : core::Method::curve);
+  });
   module.def("convert", [](nb::handle front_end, nb::handle algebra, const graph::Graph& graph,
                            std::vector<core::Norm> norms, core::Options options,
                            std::function<void(Index)> progress) {

@@ -23,8 +23,17 @@ constexpr float kMostStretch = 1.5F;  // Beyond that the curve's bend shows.
 constexpr float kStraightFlatness = 1024;
 // The least weight of a post-norm DyT's channel, as a share of the usual: its readers divide by it.
 constexpr float kLeastWeight = 1e-3F;
+constexpr double kDither = 0.25;
 
 Matrix as_column(const Vector& values) { return Matrix::of_row(values).transposed(); }
+
+// The output of a token with massive activations is a large offset, and a signal below its last bit
+// in bfloat16. With a weight of its own, each channel rounds another way, and the readers' sums
+// average that out. These steps of the golden ratio cover the range evenly.
+float dither(Index channel) {
+  constexpr double step = 0.6180339887498949;
+  return static_cast<float>(1 + tune("DITHER", kDither) * std::fmod(static_cast<double>(channel) * step, 1));
+}
 
 }  // namespace
 
@@ -32,7 +41,7 @@ CarriedStreamFit::CarriedStreamFit(Work& work, graph::Stream stream, Survey surv
     : StreamFit(work, std::move(stream)),
       survey_(std::move(survey)),
       precision_(precision_for(work.options.dtype)),
-      refits_(stream_.is_post_norm) {
+      refits_(is_likely_to_drift(stream_)) {
   result_.stream = stream_;
   if (!stream_.is_post_norm) return;
   result_.channel_scales = Matrix(survey_.peaks.rows(), stream_.width);
@@ -63,7 +72,7 @@ void CarriedStreamFit::enter(Passes& passes, const Stop& stop) {
     result_.decode = basis_.decode;
     x_ = algebra.product(x_, transpose(basis_.encode));
   }
-  result_.entrance = slope_ = slope_for(precision_.flatness * take_apart(norm).spread, sigmas);
+  result_.entrance = slope_ = slope_for(precision_.flatness * take_apart(norm).spread, sigmas, importance_);
   algebra.for_rows(x_.rows(), [&](Index i) { shift(x_[i], offset_for(slope_, sigmas[i])); });
 }
 
@@ -75,17 +84,17 @@ void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
 
   const Vector sigmas = refits_ ? sigmas_of(work_.algebra, norm, original(passes, stop)) : Vector();
   const bool is_relative = refits_ && has_offset(stage_);
-  Regression regression(work_, writers.inputs(), writers.added_count(),
+  Regression regression(work_, stop, writers.inputs(), writers.added_count(),
                         is_relative ? without_massive_tokens(importance_, sigmas) : importance_);
   if (refits_ && tune("WRITERS", 1) > 0) writers.add(regression.fit(missing_signal(original(passes, stop), sigmas)), x_);
   if (!has_offset(stage_)) {
-    const float usual = median(sigmas);
+    const float usual = weighted_median(sigmas, importance_);
     slope_.alpha = to_bfloat16(1 / (kStraightFlatness * usual));
     slope_ = {slope_.alpha, to_bfloat16(1 / (slope_.alpha * usual)), 0};
   } else if (!norm.is_kept) {
     regression.raise_weights(importance_);
     fit_offsets(writers, regression, norm);
-    disturb(stop.first_rows);
+    disturb(stop);
   }
   writers.store();
 }
@@ -100,14 +109,14 @@ CarriedStreamFit::Parts CarriedStreamFit::take_apart(const Norm& norm) const {
     squares[i] = mean_square(parts.signals[i]);
   });
   parts.sigmas = sigmas_of(algebra, norm, algebra.product(parts.signals, transpose(basis_.decode)));
-  parts.spread = std::sqrt(std::max(median(squares), 1e-30F));
+  parts.spread = std::sqrt(std::max(weighted_median(squares, importance_), 1e-30F));
   return parts;
 }
 
 // Where no offset will give each token its slope, the aim is that all have the same sigma.
 Matrix CarriedStreamFit::missing_signal(const Matrix& original, const Vector& sigmas) const {
   Matrix missing = work_.algebra.product(original, transpose(basis_.encode));
-  const float usual = median(sigmas);
+  const float usual = weighted_median(sigmas, importance_);
   const bool equalises = !has_offset(stage_);
   work_.algebra.for_rows(x_.rows(), [&](Index i) {
     if (equalises) scale(missing[i], usual / sigmas[i]);
@@ -119,7 +128,7 @@ Matrix CarriedStreamFit::missing_signal(const Matrix& original, const Vector& si
 
 void CarriedStreamFit::fit_offsets(Writers& writers, Regression& regression, const Norm& norm) {
   const Parts parts = take_apart(norm);
-  slope_ = slope_for(precision_.flatness * parts.spread, parts.sigmas);
+  slope_ = slope_for(precision_.flatness * parts.spread, parts.sigmas, importance_);
   if (writers.added_count() == 0) fit_alpha(writers, regression, parts);
   Vector missing = offsets_for(work_.algebra, slope_, parts.signals, parts.sigmas);
   add_scaled(missing, parts.offsets, -1);
@@ -157,12 +166,12 @@ void CarriedStreamFit::fit_alpha(const Writers& writers, Regression& regression,
 }
 
 // The first batch stays as the converted model would have it, for the front end to check.
-void CarriedStreamFit::disturb(Index first_row) {
+void CarriedStreamFit::disturb(const Stop& stop) {
   if (stream_.is_post_norm || is_last_stage()) return;
   if (widening_writer(stream_.stages[stage_ + 1]) == nullptr) return;
   std::normal_distribution<float> noise(0, offset_to_divide(slope_, static_cast<float>(tune("NOISE", kDisturbance))));
-  const Index length = run_length(x_.rows());
-  for (Index i = first_row; i < x_.rows(); ++i) {
+  const Index length = run_length(stop);
+  for (Index i = stop.first_rows; i < x_.rows(); ++i) {
     if (i / length % 2 == 1) shift(x_[i], noise(work_.random));
   }
 }
@@ -191,7 +200,7 @@ StreamFit::Output CarriedStreamFit::replace(Passes& passes, const Stop& stop) {
   if (refits_ && tune("READERS", 1) > 0) {
     const Matrix wanted = original(passes, stop).copy();
     normalise(algebra, norm, wanted);
-    refit_estimate(work_, to_normalised, y, wanted, importance_);
+    refit_estimate(work_, stop, to_normalised, y, wanted, importance_);
   }
   if (tune("V", 0) > 0) has_drifted(passes, stop, to_normalised, y);
   const Affine estimate = with_affine(to_normalised, norm);
@@ -218,7 +227,7 @@ StreamFit::Output CarriedStreamFit::keep(const Norm& norm) {
   const Parts parts = take_apart(norm);
   const float growth = is_last_stage() ? 1 : survey_.sigmas[stage_ + 1] / survey_.sigmas[stage_];
   result_.kept[norm.module] = slope_ =
-      slope_for(precision_.flatness * parts.spread * growth, parts.sigmas);
+      slope_for(precision_.flatness * parts.spread * growth, parts.sigmas, importance_);
   x_ = parts.signals;
   const Matrix decoded = work_.algebra.product(x_, transpose(basis_.decode));
   for (Index i = 0; i < x_.rows(); ++i) shift(x_[i], offset_for(slope_, parts.sigmas[i]));
@@ -231,7 +240,7 @@ Dyt CarriedStreamFit::layer_for(const Norm& norm) const {
   const auto stage = static_cast<Index>(stage_);
   const float least = kLeastWeight * std::sqrt(mean_square(norm.weight)) + 1e-20F;
   for (Index c = 0; c < stream_.width; ++c) {
-    float weight = 1;
+    float weight = dither(c);
     float bias = 0;
     if (stream_.is_post_norm && !is_last_stage()) {
       const float next = result_.channel_scales[stage + 1][c];

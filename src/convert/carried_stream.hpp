@@ -38,7 +38,7 @@ class CarriedStreamFit final : public StreamFit {
   [[nodiscard]] Matrix missing_signal(const Matrix& original, const Vector& sigmas) const;
   void fit_offsets(Writers& writers, Regression& regression, const Norm& norm);
   void fit_alpha(const Writers& writers, Regression& regression, const Parts& parts);
-  void disturb(Index first_row);
+  void disturb(const Stop& stop);
   Output keep(const Norm& norm);
   [[nodiscard]] Dyt layer_for(const Norm& norm) const;
   [[nodiscard]] Affine to_bare(const Dyt& layer) const;

@@ -25,7 +25,7 @@ void CurveStream::write(Passes& passes, const Stop& stop) {
   normalise(work_.algebra, norm, missing);
   missing.scale(usual);
   missing.add(x_, -1);
-  writers.add(Regression(work_, writers.inputs(), 0, importance_).fit(missing), x_);
+  writers.add(Regression(work_, stop, writers.inputs(), 0, importance_).fit(missing), x_);
   writers.store();
 }
 
@@ -46,7 +46,7 @@ StreamFit::Output CurveStream::replace(Passes& passes, const Stop& stop) {
   if (is_last_stage() && stop.norm == stage().norms.back().module) return {y, std::nullopt};
 
   Affine estimate{Matrix::diagonal(Vector(stream_.width, 1)), Vector(stream_.width)};
-  refit_estimate(work_, estimate, y, output_of(algebra, norm, original(passes, stop)), importance_);
+  refit_estimate(work_, stop, estimate, y, output_of(algebra, norm, original(passes, stop)), importance_);
   return {algebra.map(estimate, y), estimate};
 }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <new>
+#include <numeric>
 
 namespace dyt::converter {
 namespace {
@@ -185,6 +186,18 @@ float quantile(Vector values, double share) {
   const auto place = static_cast<Index>(share * static_cast<double>(values.size() - 1));
   std::ranges::nth_element(values, values.begin() + place);
   return values[place];
+}
+
+float weighted_median(ConstRow values, ConstRow weights) {
+  std::vector<std::size_t> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t i) { return values[i]; });
+  double left = std::accumulate(weights.begin(), weights.end(), 0.0) / 2;
+  for (const std::size_t i : order) {
+    left -= weights[i];
+    if (left <= 0) return values[i];
+  }
+  return values[order.back()];
 }
 
 float to_bfloat16(double value) {

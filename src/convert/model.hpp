@@ -46,6 +46,7 @@ struct Stop {
   bool is_last_call = true;  // No pass will come to this norm again.
   Index rows = 0;
   Index first_rows = 0;  // how many of those are the first batch's
+  Index examples = 0;    // to which they belong
 };
 
 // Two forward passes for each batch. The original's run undisturbed, and only as far as they are

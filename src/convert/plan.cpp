@@ -6,6 +6,10 @@ namespace dyt::converter {
 namespace {
 
 constexpr Index kNarrowestWidth = 4;
+// For each channel of the stream, in which a feed-forward block has about four neurons.
+constexpr Index kTokensForOffsets = 8;
+constexpr Index kTokensForRefits = 48;
+constexpr Index kTokensForCurves = 2048;
 
 using NormsByModule = std::map<ModuleId, const Norm*>;
 
@@ -67,6 +71,24 @@ void check_for_carrier(const graph::Graph& graph, graph::Stream& stream,
 }
 
 }  // namespace
+
+bool is_likely_to_drift(const graph::Stream& stream) {
+  const auto is_gated = [](const graph::Writer& each) { return each.block && each.block->up; };
+  const auto has_gates = [&](const graph::Stage& stage) {
+    return std::ranges::any_of(stage.writers, is_gated);
+  };
+  return stream.is_post_norm || stream.tables.empty() ||
+         std::ranges::any_of(stream.stages, has_gates);
+}
+
+Index tokens_wanted(const std::vector<graph::Stream>& streams, Method method) {
+  if (method == Method::carrier && streams.size() == 1 && !is_likely_to_drift(streams[0])) {
+    return kTokensForOffsets * streams[0].width;
+  }
+  Index width = 0;
+  for (const graph::Stream& stream : streams) width = std::max(width, stream.width);
+  return std::max(kTokensForRefits * width, kTokensForCurves);
+}
 
 std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Norm>& norms,
                                 const Options& options) {

@@ -9,9 +9,9 @@
 namespace dyt::converter {
 namespace {
 
-// Only tokens that stand out count for more: weights on all would leave fewer examples in effect.
-constexpr double kNotable = 4;
-constexpr double kMostFactor = 12;
+// As shares of the mean. A wider range would leave too few examples in effect.
+constexpr double kLeastWeightOfAToken = 0.2;
+constexpr double kMostWeightOfAToken = 100;
 constexpr float kMassive = 2;  // times the median sigma
 
 }  // namespace
@@ -25,13 +25,13 @@ Vector importance(Passes& passes, const Stop& stop) {
     return weights;
   }
   for (float& weight : weights) {
-    weight = static_cast<float>(std::pow(std::clamp(weight / (tune("NOTABLE", kNotable) * mean), tune("WLOW", 1), tune("WMOST", kMostFactor)), tune("WPOW", 2)));
+    weight = static_cast<float>(std::clamp(weight / mean, tune("WLOW", kLeastWeightOfAToken), tune("WMOST", kMostWeightOfAToken)));
   }
   return weights;
 }
 
 Vector without_massive_tokens(Vector weights, const Vector& sigmas) {
-  const float limit = kMassive * median(sigmas);
+  const float limit = kMassive * weighted_median(sigmas, weights);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     if (sigmas[i] > limit) weights[i] *= (limit / sigmas[i]) * (limit / sigmas[i]);
   }
@@ -117,12 +117,12 @@ void Writers::store() {
   }
 }
 
-void refit_estimate(Work& work, Affine& estimate, const Matrix& y, const Matrix& wanted,
+void refit_estimate(Work& work, const Stop& stop, Affine& estimate, const Matrix& y, const Matrix& wanted,
                     Vector weights) {
   wanted.scale(-1);
   work.algebra.add_map(estimate, y, wanted);
   wanted.scale(-1);
-  estimate.add(Regression(work, y, 0, std::move(weights)).fit(wanted));
+  estimate.add(Regression(work, stop, y, 0, std::move(weights)).fit(wanted));
 }
 
 void rewrite_readers(Work& work, const graph::StreamNorm& norm, const Affine& estimate) {

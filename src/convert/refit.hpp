@@ -52,7 +52,7 @@ const graph::Writer* widening_writer(const graph::Stage& stage);
 
 // Improves `estimate`, a map from a DyT's output y to what its norm gave in the original, which
 // removes the curve's systematic bend. `wanted` is used up.
-void refit_estimate(Work& work, Affine& estimate, const Matrix& y, const Matrix& wanted,
+void refit_estimate(Work& work, const Stop& stop, Affine& estimate, const Matrix& y, const Matrix& wanted,
                     Vector weights);
 
 // Has each reader apply `estimate` to its input first.

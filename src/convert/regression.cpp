@@ -5,10 +5,16 @@
 #include <limits>
 #include <numeric>
 
+#include "convert/tune.hpp"
+
 namespace dyt::converter {
 namespace {
 
-constexpr Index kHeldOutOneIn = 8;
+// Odd, since every other run is disturbed.
+constexpr Index kHeldOutOneIn = 5;
+constexpr Index kFewestRuns = 5;
+constexpr Index kUsualRuns = 64;
+constexpr Index kUsualRun = 256;
 constexpr Index kChunk = 2048;
 // Strengths are shares of the median feature's sum of squares.
 constexpr float kFirstStrength = 0.2F;
@@ -32,14 +38,16 @@ Vector weighted_mean(const Matrix& rows, const Vector& weights) {
 
 }  // namespace
 
-Index run_length(Index rows) { return std::clamp<Index>(rows / (8 * kHeldOutOneIn), 1, 256); }
+Index run_length(const Stop& stop) {
+  const Index example = std::max<Index>(stop.rows / std::max(stop.examples, kFewestRuns), 1);
+  return example * std::max<Index>(std::min(stop.rows / kUsualRuns, kUsualRun) / example, 1);
+}
 
-Regression::Regression(Work& work, Matrix features, Index free, Vector weights)
+Regression::Regression(Work& work, const Stop& stop, Matrix features, Index free, Vector weights)
     : work_(work), features_(std::move(features)), free_(free), weights_(std::move(weights)) {
-  const Index length = run_length(features_.rows());
+  const Index length = run_length(stop);
   for (Index i = 0; i < features_.rows(); ++i) {
-    // Two runs in a row, of which one is disturbed.
-    (i / (2 * length) % kHeldOutOneIn == 1 ? held_out_rows_ : fitted_rows_).push_back(i);
+    (i / length % kHeldOutOneIn == 1 ? held_out_rows_ : fitted_rows_).push_back(i);
   }
 }
 
@@ -190,6 +198,7 @@ Affine Regression::solve(const Matrix& targets, float noise) {
       strength = choose_strength(right, held_out, noise);
     }
   }
+  if (tune("V", 0) > 1) std::fprintf(stderr, "<%ldx%ld %.2g> ", features_.columns(), targets.columns(), strength);
   const std::optional<Matrix> solution = ridge(true, right, strength, noise);
   if (!solution) throw Unsuitable("its activations are NaN, infinite or huge on these batches");
   Affine map = as_map(*solution);

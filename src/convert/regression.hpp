@@ -13,7 +13,7 @@ namespace dyt::converter {
 class Regression {
  public:
   // The ridge does not pull on the last `free` features. Rows count by their `weights`.
-  Regression(Work& work, Matrix features, Index free, Vector weights);
+  Regression(Work& work, const Stop& stop, Matrix features, Index free, Vector weights);
 
   // `noise` is the variance that rounding will add to each feature, as a share of its own.
   Affine fit(const Matrix& targets, float noise = 0);
@@ -42,7 +42,7 @@ class Regression {
   Matrix fitted_sums_, held_out_sums_;
 };
 
-// Neighbouring tokens are alike, so they are held out, or disturbed, in runs of this many.
-Index run_length(Index rows);
+// The tokens of one example are alike, so they are held out, or disturbed, in runs of this many.
+Index run_length(const Stop& stop);
 
 }  // namespace dyt::converter

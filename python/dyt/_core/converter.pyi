@@ -20,7 +20,9 @@ class Norm:
     ) -> None: ...
 
 class Stop:
-    def __init__(self, norm: int, is_last_call: bool, rows: int, first_rows: int, /) -> None: ...
+    def __init__(
+        self, norm: int, is_last_call: bool, rows: int, first_rows: int, examples: int, /
+    ) -> None: ...
 
 class Options:
     def __init__(
@@ -60,6 +62,7 @@ class Conversion:
     streams: list[Stream]
 
 def plan(graph: Graph, norms: Sequence[Norm], options: Options, /) -> list[Stream]: ...
+def tokens_wanted(streams: Sequence[Stream], carries: bool, /) -> int: ...
 def convert(
     front_end: object,
     algebra: object,

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 import torch
 from torch import Tensor, nn
 
-from dyt._core.converter import Unsuitable
+from dyt._core.converter import Unsuitable, tokens_wanted
 from dyt.analysis.batches import Batch, Call, check_model, looking, run_watched, sent_to, watching
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm, find_norms
@@ -94,7 +94,7 @@ def calibrate(
 
     Args:
         model: Any module.
-        batches: Dicts of keyword arguments for the model, in any order. The fit wants about 24
+        batches: Dicts of keyword arguments for the model, in any order. The fit wants up to 48
             tokens for each channel of the stream. It takes a sample of up to 128 batches, and of
             those as many as keep it to 1.5 GB: 38,000 tokens at width 768. The sample is drawn from
             all batches, or from the first 2,048 if `batches` has no length. Padding is left out
@@ -323,14 +323,21 @@ def _check_carrier(front_end: FrontEnd, method: str) -> None:
         raise Unsuitable('"auto" leaves a post-norm model ordinary, so that it can be trained')
 
 
-def carrier_obstacle(model: nn.Module, batch: Batch, keep: Selection, method: str) -> str | None:
-    """Why `method` will not give this model a carried scale, if a trace can tell."""
+def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> tuple[bool, int]:
+    """Whether a trace shows that `method` can carry a scale, and how many tokens the fit wants.
+
+    Raises ValueError if it is "carrier" and cannot.
+    """
     norms, kept = _survey(model, batch, [], [], keep)
+    front_end, carries = FrontEnd(model, batch, norms.values(), kept), method != "curve"
     try:
-        _check_carrier(FrontEnd(model, batch, norms.values(), kept), method)
+        if carries:
+            _check_carrier(front_end, method)
     except Unsuitable as reason:
-        return _NO_CARRIER.format(reason)
-    return None
+        if method == "carrier":
+            raise ValueError(_NO_CARRIER.format(reason)) from None
+        carries = False
+    return carries, tokens_wanted(front_end.streams(carries), carries)
 
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:

@@ -19,17 +19,15 @@ from dyt.common.files import flush
 from dyt.post_training.converter.data import MAX_BATCHES
 from dyt.tasks.dataset import Dataset
 
-# The fit has about four unknowns for each channel of the stream, at each layer.
-_TOKENS_A_CHANNEL, _MAX_TOKENS = 24, 65_536
+_MAX_TOKENS = 65_536
 _FEWEST_BATCHES = 3
 _BATCH = 4  # rows of the model's own text
 
 
-def fitted_batches(dataset: Dataset, seed: int, own_text: OwnText | None) -> list[Batch]:
+def fitted_batches(dataset: Dataset, seed: int, tokens: int, own_text: OwnText | None) -> list[Batch]:
     if dataset.task.processing.modality != "text":
         return list(itertools.islice(dataset.epoch(seed), MAX_BATCHES))
-    width = dataset.task.model.get_input_embeddings().embedding_dim
-    tokens = min(_TOKENS_A_CHANNEL * width, _MAX_TOKENS)
+    tokens = min(tokens, _MAX_TOKENS)
     if own_text:
         rows = own_text.by_count("fit", math.ceil(tokens / own_text.length))
         return [{"input_ids": ids} for ids in rows.split(_BATCH)]

@@ -30,7 +30,7 @@ from dyt.cli.reading import fingerprint
 from dyt.cli.workspace import DISTILLATION, INT8_DISTILLATION, Workspace
 from dyt.hub.record import replace_norms
 from dyt.integer.simulation import Simulation
-from dyt.post_training.calibration import Batches, Calibration, carrier_obstacle, norms_to_replace
+from dyt.post_training.calibration import Batches, Calibration, norms_to_replace, outlook
 from dyt.post_training.distillation import Distiller, Step
 from dyt.post_training.optimizer import lookup_tables
 from dyt.post_training.precision import running_in
@@ -90,19 +90,16 @@ class Conversion:
         self._batches = calibration_batches(self.dataset, self._seed)
         self._norms = norms_to_replace(self.original, self._batches[0], request.keep)
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
-        self._may_carry = not wants_curves and self._can_carry()
+        method = "curve" if wants_curves else request.method
+        try:
+            self._may_carry, self._tokens = outlook(self.original, self._batches[0], request.keep, method)
+        except ValueError as error:
+            raise CommandError(str(error)) from None
         self.quality: dict[str, Quality] = {}
         self.history: list[dict[str, Any]] = []
         self.samples: list[Sample] = []
         self.timing: dict[str, Any] = {}
         self._claim(digests)
-
-    def _can_carry(self) -> bool:
-        method = self._request.method
-        obstacle = carrier_obstacle(self.original, self._batches[0], self._request.keep, method)
-        if obstacle and method == "carrier":
-            raise CommandError(obstacle)
-        return obstacle is None
 
     def _claim(self, digests: list[str]) -> None:
         request = self._request
@@ -204,7 +201,7 @@ class Conversion:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
         request = self._request
-        batches = carrying.fitted_batches(self.dataset, self._seed, self._own_text)
+        batches = carrying.fitted_batches(self.dataset, self._seed, self._tokens, self._own_text)
         model = carrying.sharing_weights(self.original)
         with stage("Fitting each DyT") as update:
             calibration = Calibration(

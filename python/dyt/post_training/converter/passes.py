@@ -179,7 +179,8 @@ class Passes:
             self._sizes.append(shape.numel() if real is None else int(real.sum()))
         is_last = self._to_come[call] <= 0 and self._to_come[call[0], call[1] + 1] <= 0
         first = self._sizes[0] if self._here[:1] == self._pairs[:1] else 0
-        return core.Stop(self._ids[call[0]], is_last, sum(self._sizes), first)
+        examples = sum(shape[0] if shape else 1 for shape in self._shapes)
+        return core.Stop(self._ids[call[0]], is_last, sum(self._sizes), first, examples)
 
     def _fill(self, rows: Tensor, tokens: Callable[[_Pair, torch.Size], Tensor]) -> None:
         start = 0
