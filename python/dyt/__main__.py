@@ -9,6 +9,8 @@ from dyt.common.installing import install_advice
 def main() -> None:
     # Some models, such as Mamba, would fetch a kernel from the Hub as they are built.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
+    # Large tensors in huge pages: touching them a small page at a time took a tenth of a run.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         from dyt.cli import app
     except ModuleNotFoundError as error:

@@ -7,7 +7,7 @@ namespace {
 
 constexpr Index kNarrowestWidth = 4;
 // For each channel of the stream, in which a feed-forward block has about four neurons.
-constexpr Index kTokensForOffsets = 8;
+constexpr Index kTokensForOffsets = 6;
 constexpr Index kTokensForRefits = 48;
 constexpr Index kTokensForCurves = 2048;
 

@@ -25,6 +25,7 @@ Layers = dict[nn.Module, DyT]
 _ONE_IN, MOST_HELD_OUT = 8, 4
 # Of each held-out batch, since the original's outputs are kept.
 _EXAMPLES, _TOKENS = 32, 512
+_LONG_TEXT = 128  # has enough tokens to judge by alone
 # A fit within this share of the plain swap's distance is taken without trying another.
 _CLEARLY_BETTER = 0.5
 # The first fit is the better start for distillation, so the second has to win by this much.
@@ -46,7 +47,8 @@ def hold_out(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
 def _trimmed(batch: Batch) -> Batch:
     ids = batch.get("input_ids")
     length = ids.shape[-1] if isinstance(ids, Tensor) else 1
-    return few_examples(batch, torch.arange(min(max(_TOKENS // length, 1), _EXAMPLES)))
+    count = 1 if length >= _LONG_TEXT else min(_TOKENS // length, _EXAMPLES)
+    return few_examples(batch, torch.arange(count))
 
 
 class Judge:

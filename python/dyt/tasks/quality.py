@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -149,11 +149,18 @@ class Reference:
         progress: Callable[[float], None] = lambda _: None,
     ) -> Quality:
         """`context` is entered for each of the model's batches."""
-        quality = Quality(self.task)
+        return self.compare_all({model: context}, progress)[0]
+
+    def compare_all(
+        self, models: Mapping[nn.Module, Context], progress: Callable[[float], None]
+    ) -> list[Quality]:
+        """The original runs once for all, even where its answers are too large to remember."""
+        qualities = [Quality(self.task) for _ in models]
         for number, batch in enumerate(self.batches):
             theirs = self._original(number)
-            with context(), as_deployed(model):
-                ours = self.task.answer(model, batch, writes=self._writes)
-            quality.add(batch, ours, theirs)
+            for quality, (model, context) in zip(qualities, models.items(), strict=True):
+                with context(), as_deployed(model):
+                    ours = self.task.answer(model, batch, writes=self._writes)
+                quality.add(batch, ours, theirs)
             progress((number + 1) / len(self.batches))
-        return quality
+        return qualities

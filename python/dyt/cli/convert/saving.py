@@ -11,7 +11,7 @@ from torch import nn
 
 import dyt
 from dyt._core.measures import TITLES
-from dyt.analysis.batches import Batch, run
+from dyt.analysis.batches import Batch, few_examples, run
 from dyt.analysis.outputs import read_output
 from dyt.cli.convert.card import model_card
 from dyt.cli.convert.privacy import remove_paths
@@ -21,7 +21,7 @@ from dyt.cli.origin import RECORD
 from dyt.common.files import write_json
 from dyt.report import figures
 
-_PICTURE_BATCHES = 4
+_PICTURE_BATCHES = 2
 
 
 def save(
@@ -43,7 +43,7 @@ def save(
     facts = {"is_embedder": original.sentence_modules is not None, "has_picture": bool(histories)}
     (folder / "README.md").write_text(model_card(record, original.title, **facts), "utf-8")
     remove_paths(folder)
-    _check_reload(model, folder, batches[0])
+    _check_reload(model, folder, few_examples(batches[0], torch.arange(2)))
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import dyt
-from dyt.analysis.batches import Batch, sent_to
+from dyt.analysis.batches import Batch, few_examples, sent_to
 from dyt.analysis.norms import find_norms
 from dyt.analysis.selection import select
 from dyt.cli import int8_scales, origin
@@ -88,11 +88,12 @@ class Conversion:
         self._seed = request.seed * _SEED_STRIDE + self._steps_before
         self._held_out = Reference(self.task, self.dataset.held_out)
         self._batches = calibration_batches(self.dataset, self._seed)
-        self._norms = norms_to_replace(self.original, self._batches[0], request.keep)
+        self._example = few_examples(self._batches[0], torch.arange(2))  # which is traced
+        self._norms = norms_to_replace(self.original, self._example, request.keep)
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         method = "curve" if wants_curves else request.method
         try:
-            self._may_carry, self._tokens = outlook(self.original, self._batches[0], request.keep, method)
+            self._may_carry, self._tokens = outlook(self.original, self._example, request.keep, method)
         except ValueError as error:
             raise CommandError(str(error)) from None
         self.quality: dict[str, Quality] = {}
@@ -129,12 +130,10 @@ class Conversion:
         else:
             count, device = len(self._norms), self.original.device
             say(f"{self.subject.title}: {count} norms to replace, on {device}")
-        for name, make in makers.items():
-            student = make()
-            self._measure(name, student)
+        student = self._measure_all({name: make() for name, make in makers.items()})
         steps, simulation = 0, None
         if self._request.distils:
-            self._note(0, self.quality[name])
+            self._note(0, list(self.quality.values())[-1])
             carrying.with_own_weights(student)
         if self._is_int8:
             steps, simulation = self._distil_for_int8(student)
@@ -157,12 +156,15 @@ class Conversion:
         self._workspace.publish()
         return record
 
+    def _measure_all(self, models: dict[str, nn.Module]) -> nn.Module:
+        """Returns the last."""
+        contexts = {m: functools.partial(running_in, m, self.dtype) for m in models.values()}
+        with stage(f"Measuring ({', '.join(models).replace('_', ' ')})") as update:
+            self.quality |= zip(models, self._held_out.compare_all(contexts, update), strict=True)
+        return list(models.values())[-1]
+
     def _measure(self, name: str, model: nn.Module) -> Quality:
-        with (
-            stage(f"Measuring ({name.replace('_', ' ')})") as update,
-            running_in(model, self.dtype),
-        ):
-            self.quality[name] = self._held_out.compare(model, progress=update)
+        self._measure_all({name: model})
         return self.quality[name]
 
     def _judge(self, student: nn.Module, simulation: Simulation | None, quality: Quality) -> None:
@@ -207,7 +209,7 @@ class Conversion:
             calibration = Calibration(
                 self.task,
                 model,
-                Batches(batches[0], batches, self.dataset.validation),
+                Batches(self._example, batches, self.dataset.validation),
                 self.dtype if request.dtype else None,
                 request.keep,
                 progress=lambda n, of: update(n / of),
@@ -302,7 +304,7 @@ class Conversion:
         request = self._request
         ours, theirs = map(saving.checkpoint_bytes, (student, self.original))
         layers = {n: m for n, m in student.named_modules() if isinstance(m, dyt.DyT)}
-        norms = find_norms(self.original, sent_to(self.original, self._batches[0]))
+        norms = find_norms(self.original, sent_to(self.original, self._example))
         asked = select("keep", request.keep, norms, self.original)
         reasons = self._earlier.record.get("kept", {}) if self._earlier else {}
         reasons |= {norm.name: "you asked to keep it" for norm in asked}

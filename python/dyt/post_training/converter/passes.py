@@ -156,6 +156,8 @@ class Passes:
             run(self._model, pair.route.batch)
 
     def advance(self) -> core.Stop | None:
+        if self._to_come.total() <= 0:  # What is left, such as a vocabulary's head, is of no use.
+            return None
         for pair in self._waiting:
             _advance(pair.converted)
         stops = {pair: pair.converted.stop[0] for pair in self._pairs if pair.converted.stop}
