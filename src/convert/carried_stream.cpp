@@ -88,7 +88,7 @@ void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
                         is_relative ? without_massive_tokens(importance_, sigmas) : importance_);
   if (refits_ && tune("WRITERS", 1) > 0) writers.add(regression.fit(missing_signal(original(passes, stop), sigmas)), x_);
   if (!has_offset(stage_)) {
-    const float usual = weighted_median(sigmas, importance_);
+    const float usual = usual_size(sigmas, importance_);
     slope_.alpha = to_bfloat16(1 / (kStraightFlatness * usual));
     slope_ = {slope_.alpha, to_bfloat16(1 / (slope_.alpha * usual)), 0};
   } else if (!norm.is_kept) {
@@ -109,14 +109,14 @@ CarriedStreamFit::Parts CarriedStreamFit::take_apart(const Norm& norm) const {
     squares[i] = mean_square(parts.signals[i]);
   });
   parts.sigmas = sigmas_of(algebra, norm, algebra.product(parts.signals, transpose(basis_.decode)));
-  parts.spread = std::sqrt(std::max(weighted_median(squares, importance_), 1e-30F));
+  parts.spread = std::sqrt(std::max(usual_size(squares, importance_), 1e-30F));
   return parts;
 }
 
 // Where no offset will give each token its slope, the aim is that all have the same sigma.
 Matrix CarriedStreamFit::missing_signal(const Matrix& original, const Vector& sigmas) const {
   Matrix missing = work_.algebra.product(original, transpose(basis_.encode));
-  const float usual = weighted_median(sigmas, importance_);
+  const float usual = usual_size(sigmas, importance_);
   const bool equalises = !has_offset(stage_);
   work_.algebra.for_rows(x_.rows(), [&](Index i) {
     if (equalises) scale(missing[i], usual / sigmas[i]);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "convert/norms.hpp"
+#include "convert/tune.hpp"
 
 namespace dyt::converter {
 namespace {
@@ -35,6 +36,7 @@ Dyt CurveFit::layer() const {
   const LayerFit fit = curve_.fit_layer(work_.options.squash, true, work_.algebra.executor());
   Dyt bare{static_cast<float>(fit.alpha), 0, Vector(fit.weight.begin(), fit.weight.end()),
            Vector(fit.bias.begin(), fit.bias.end())};
+  bare.alpha *= static_cast<float>(tune("ALPHA", 1));
   if (shrinks_) fit_by_least_squares(bare);
   return with_affine(std::move(bare), norm_);
 }

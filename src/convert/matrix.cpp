@@ -188,14 +188,14 @@ float quantile(Vector values, double share) {
   return values[place];
 }
 
-float weighted_median(ConstRow values, ConstRow weights) {
+float usual_size(ConstRow values, ConstRow weights) {
   std::vector<std::size_t> order(values.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t i) { return values[i]; });
   double left = std::accumulate(weights.begin(), weights.end(), 0.0) / 2;
   for (const std::size_t i : order) {
     left -= weights[i];
-    if (left <= 0) return values[i];
+    if (left <= 0) return std::max(values[i], values[order[(order.size() - 1) / 2]]);
   }
   return values[order.back()];
 }

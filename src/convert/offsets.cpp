@@ -52,7 +52,7 @@ Precision precision_for(std::optional<dyt_dtype> dtype) {
 }
 
 Slope slope_for(float span, const Vector& sigmas, const Vector& weights) {
-  const float usual = weighted_median(sigmas, weights);
+  const float usual = usual_size(sigmas, weights);
   const float needed = std::acosh(std::sqrt(static_cast<float>(tune("HEAD", kHeadroom)) * usual / quantile(sigmas, kSmallestShare)));
   const float shift = to_bfloat16(std::clamp(needed, static_cast<float>(tune("SHIFT", kLeastShift)), kMostShift));
   const float alpha = to_bfloat16(1 / span);

@@ -19,20 +19,27 @@ struct Outcome {
   double error = 0;
 };
 
-Outcome run_with(Work& work, const Layers& layers, const std::set<ModuleId>& repeated) {
+// `originals` has what the repeated norms gave at each call, once a first run has filled it.
+Outcome run_with(Work& work, const Layers& layers, const std::set<ModuleId>& repeated,
+                 std::vector<Matrix>& originals) {
   const std::unique_ptr<Passes> passes = work.model.start(Batches::few, {});
   for (const auto& [norm, layer] : layers) passes->set_layer(norm, layer);
   double ours = 0;
   double theirs = 0;
   double errors = 0;
+  std::size_t call = 0;
   while (const std::optional<Stop> stop = passes->advance()) {
     if (!repeated.contains(stop->norm) || stop->rows == 0) continue;
     const Norm& norm = work.norm(stop->norm);
     const Matrix x(stop->rows, std::ssize(norm.weight));
     passes->input(x);
     const Matrix y = output_of(work.algebra, layers.at(stop->norm), work.options.squash, x);
-    const Matrix wanted =
-        output_of(work.algebra, norm, work.original_input(*passes, *stop, stop->rows));
+    if (call == originals.size()) {
+      originals.push_back(
+          output_of(work.algebra, norm, work.original_input(*passes, *stop, stop->rows)));
+    }
+    const Matrix& wanted = originals[call++];
+    if (wanted.rows() != y.rows() || wanted.columns() != y.columns()) continue;  // another route
     for (Index i = 0; i < y.rows(); ++i) {
       ours += dot(y[i], y[i]);
       theirs += dot(wanted[i], wanted[i]);
@@ -57,7 +64,8 @@ Dyt with_one_gain(const Dyt& fitted, const Norm& norm) {
 }
 
 // Halves the range of gains, in octaves, until the size is right. Returns how far off it is.
-double find_gain(Work& work, Layers& layers, const std::set<ModuleId>& repeated, float bend) {
+double find_gain(Work& work, Layers& layers, const std::set<ModuleId>& repeated, float bend,
+                 std::vector<Matrix>& originals) {
   const Layers start = layers;
   float low = -1;
   float high = 2;
@@ -69,7 +77,7 @@ double find_gain(Work& work, Layers& layers, const std::set<ModuleId>& repeated,
       layers[norm].alpha *= bend;
       scale(layers[norm].weight, std::exp2(middle) / bend);
     }
-    outcome = run_with(work, layers, repeated);
+    outcome = run_with(work, layers, repeated, originals);
     (outcome.size < 1 ? low : high) = middle;
   }
   return outcome.error + std::abs(outcome.size - 1);
@@ -80,7 +88,8 @@ double find_gain(Work& work, Layers& layers, const std::set<ModuleId>& repeated,
 void rescale_repeated_layers(Work& work, const std::set<ModuleId>& repeated) {
   if (repeated.empty()) return;
   const Layers fitted = work.result.layers;
-  if (std::abs(run_with(work, fitted, repeated).size - 1) < kSizeTolerance) return;
+  std::vector<Matrix> originals;
+  if (std::abs(run_with(work, fitted, repeated, originals).size - 1) < kSizeTolerance) return;
 
   Layers even = fitted;
   for (const ModuleId norm : repeated) even[norm] = with_one_gain(even[norm], work.norm(norm));
@@ -89,7 +98,7 @@ void rescale_repeated_layers(Work& work, const std::set<ModuleId>& repeated) {
     // A curve that bends sooner pulls a wrong size back, as the norm did.
     for (const float bend : {1.0F, 3.0F, 8.0F}) {
       Layers tried = start;
-      if (const double error = find_gain(work, tried, repeated, bend); error < least) {
+      if (const double error = find_gain(work, tried, repeated, bend, originals); error < least) {
         least = error;
         work.result.layers = std::move(tried);
       }

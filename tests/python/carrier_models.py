@@ -1,4 +1,4 @@
-"""Tiny pre-norm models whose tokens differ in scale, as a trained model's do."""
+"""Tiny models whose tokens differ in scale, as a trained model's do."""
 
 import copy
 import functools
@@ -91,6 +91,18 @@ def _converted(family, dtype):
 
 def converted(family, dtype=None):
     return copy.deepcopy(_converted(family, dtype))
+
+
+def decoder_of(model):
+    """The matrix that takes the first pre-norm stream back to the original's basis."""
+    encode = next(b for name, b in model.named_buffers() if name.endswith("encode"))
+    return torch.linalg.pinv(encode.double(), rtol=1e-5).float()
+
+
+def normalised(layer, x, decode):
+    """What a DyT makes of the stream, in the original's basis and before any weight or bias."""
+    gain = layer.weight[0]  # The other channels' weights differ only to spread their rounding.
+    return gain * (layer.alpha * x + layer.shift).tanh() @ decode.T
 
 
 @torch.no_grad()

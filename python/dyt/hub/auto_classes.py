@@ -11,7 +11,7 @@ from typing import Any
 
 from dyt.common.hooks import LIBRARY_HOOKS
 from dyt.hub.checkpoint import Checkpoint, library
-from dyt.hub.description import ADVICE, KEY, holds_record, validate
+from dyt.hub.description import ADVICE, KEY, LOAD_IT, holds_record, validate
 from dyt.hub.loading import from_pretrained, read_config
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import ONLY_ITS_SIZES
@@ -75,7 +75,7 @@ def _load_concrete_class(
         try:
             return load(model_class, path, *args, **options)
         except ValueError as error:  # The config was not in the cache, or is an adapter's base's.
-            if ADVICE not in str(error):
+            if LOAD_IT not in str(error):
                 raise
     if not options.get("trust_remote_code"):
         raise ValueError(f"{path}: {ADVICE}, or pass trust_remote_code=True")

@@ -20,7 +20,9 @@ from dyt.surgery.scaled_tables import mend_scales
 
 KEY = "dyt"
 VERSION = 4
-ADVICE = "this model has DyT layers, so load it with dyt.from_pretrained"
+# Each release's notice has these words.
+LOAD_IT = "so load it with dyt.from_pretrained"
+ADVICE = f"dyt has changed this model's layers, {LOAD_IT}"
 NOTICE_KEY = "dyt_notice"
 # diffusers stops at a method of quantisation that it does not know, and prints it.
 DIFFUSERS_GUARD = "quantization_config"
@@ -48,14 +50,13 @@ def holds_record(settings: Mapping[str, Any]) -> bool:
     """Whether a config has a record, even a damaged one. Other code uses the key `dyt` too."""
     guard = settings.get(DIFFUSERS_GUARD)
     is_guarded = has_notice(settings) or (
-        isinstance(guard, dict) and guard.get("quant_method") == ADVICE
+        isinstance(guard, dict) and LOAD_IT in str(guard.get("quant_method"))
     )
     return KEY in settings and (is_guarded or _is_record(settings[KEY]))
 
 
 def has_notice(settings: Mapping[str, Any]) -> bool:
-    """Each release begins its notice alike."""
-    return str(settings.get(NOTICE_KEY)).startswith(ADVICE)
+    return LOAD_IT in str(settings.get(NOTICE_KEY))
 
 
 def _is_record(value: object) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 from dyt.hub.checkpoint import Checkpoint, Stored, library
 from dyt.hub.description import (
     ADVICE,
+    LOAD_IT,
     DIFFUSERS_GUARD,
     describe,
     holds_record,
@@ -37,7 +38,7 @@ def _config_text(write: Wrapper, model: Any) -> Any:
 def _without_marks(settings: dict[str, Any]) -> dict[str, Any]:
     take_record(plain := dict(settings))
     quantisation = plain.pop(DIFFUSERS_GUARD, None) or {}
-    if quantisation.get("quant_method") == ADVICE:
+    if LOAD_IT in str(quantisation.get("quant_method")):
         quantisation = quantisation.get("actual")
     return plain | ({DIFFUSERS_GUARD: quantisation} if quantisation else {})
 

@@ -140,7 +140,8 @@ class Restoration:
         originals = {name: _original(norms[name], s) for s in streams for name in s["norms"]}
         for stream in streams:
             carried.resize_blocks(self.model, stream, 1)
-        self.layouts |= carried.attach(self.model, entry["layout"] | {"streams": streams}, originals)
+        layout = entry["layout"] | {"streams": streams}
+        self.layouts |= carried.attach(self.model, layout, originals, paths[""])
 
     def keys_of_added_tensors(self) -> dict[torch.Tensor, list[str]]:
         """Each tensor of the new layers, under all its keys. No library can start one."""

@@ -100,10 +100,10 @@ def calibrate(
             all batches, or from the first 2,048 if `batches` has no length. Padding is left out
             where a batch has a mask. One batch in eight, and 4 at most, is held out to choose by;
             a lone batch is divided.
-        method: "carrier", "curve", or "auto". That takes curves for a post-norm model, and for any
-            other the method that comes closer on held-out batches. The logger "dyt" says at level
-            INFO why it did not take the carrier, and warns if it had no batch to judge it by.
-            Beside a carrier, norms off the residual stream get curves.
+        method: "carrier", "curve", or "auto". That takes curves for a post-norm model. For any
+            other it takes the carrier, unless that is not close on held-out batches and curves are
+            closer. The logger "dyt" says at level INFO why it did not take the carrier, and warns
+            if it had no batch to judge it by. Beside a carrier, norms off the stream get curves.
         dtype: The type to tune a carried scale for, and to judge it in. Without it, the result
             suits float32, float16 and bfloat16 alike. The model is not cast.
         keep: Norms to leave as they are: names, patterns such as "*.ln_f", roles or a function.

@@ -33,7 +33,7 @@ class Weights(TypedDict):
 class _FromVersion4(TypedDict, total=False):
     form: str  # "pre_norm" or "post_norm". Without it, the stream is as version 3 stored it.
     added: dict[str, int]  # by the weight of a writer: how many neurons its block gained
-    counts: list[list[int]]  # for each stage of a post-norm stream: of its writers, and its readers
+    counts: list[list[int]]  # for each of `norms`: of the writers of its input, and of its readers
     tables: list[str]
 
 
@@ -125,17 +125,18 @@ def leave(layer: nn.Module, args: Any, output: Tensor) -> Any:
 
 
 def attach(
-    model: nn.Module, layout: Layout, originals: Mapping[str, nn.Module]
+    model: nn.Module, layout: Layout, originals: Mapping[str, nn.Module], part: str = ""
 ) -> dict[nn.Module, Layout]:
     """Adds each stream's modules and hooks, with no values yet. The DyTs must be in place.
 
     `originals` has the norm that each DyT replaced, by name. It needs no values. Returns the layout
     for each part that is a model by itself, as a base model is, so that it can be used alone.
+    A stream of version 3 goes to the `part` that was converted, since it changed the head too.
     """
     owned: dict[nn.Module, Layout] = {}
     for stream in layout["streams"]:
         _attach_stream(model, stream, [originals[name] for name in stream["norms"]])
-        owner = _owner(model, stream)
+        owner = _owner(model, stream) if "form" in stream else part
         own = owned.setdefault(model.get_submodule(owner), layout | {"streams": []})
         own["streams"].append(renamed_stream(stream, lambda x, at=owner: _inside(at, x)))
     return owned

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.common.torch_internals import PARAMETERS
+from dyt.common.torch_internals import PARAMETERS, is_exporting
 
 BASIS, TABLE = "dyt_basis", "table"
 # A table's row in the basis: this many of its first channels, its share of the squared sigma, and 1.
@@ -33,12 +33,16 @@ class StreamEntrance:
         self.are_tables_trusted = True  # by a trace, which cannot compare values
 
     def look_up(self, table: nn.Module, args: Any, kwargs: Any, _: object) -> None:
-        """A table's forward hook. Its arguments may not be its indices, so it runs once more."""
-        if torch.compiler.is_dynamo_compiling() or table not in self.tables:
+        """A table's forward hook. It runs the table once more, on the rows in the basis."""
+        if table not in self.tables:
             return
         number = self.tables.index(table)
         rows = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")
-        if len(rows) == len(table.get_parameter("weight")):
+        if len(rows) != len(table.weight):  # type: ignore[arg-type]
+            return
+        if type(table) is nn.Embedding:
+            self.lookups[number] = nn.functional.embedding(*args, *kwargs.values(), rows), _is_traced()
+        elif not torch.compiler.is_dynamo_compiling():  # Its arguments may not be its indices.
             twin: Any = copy.copy(table)
             vars(twin)[PARAMETERS], twin.max_norm = {"weight": rows}, None
             self.lookups[number] = type(table).forward(twin, *args, **kwargs), _is_traced()
@@ -53,34 +57,34 @@ class StreamEntrance:
 
     def _enter(self, x: Tensor) -> Tensor:
         basis = getattr(self.first, BASIS)
-        real = torch.promote_types(x.dtype, torch.float32)
-        alpha, gain, shift = basis.aim.to(real)
-        if (square := self._looked_up(x, real)) is not None:
-            ratio = square.clamp(min=0).sqrt()
-        else:
-            wide = x.to(real)
-            ratio = sigma_of(wide - wide.mean(-1, keepdim=True) if self.is_centred else wide, self.eps)
-            ratio = ratio * (alpha * gain)
+        alpha, gain, shift = basis.aim.to(torch.promote_types(x.dtype, torch.float32))
+        offset = offset_for(self._ratios(x, alpha * gain), alpha, shift)
         signal = nn.functional.linear(x, basis.encode) if hasattr(basis, "encode") else x
-        return (signal + offset_for(ratio, alpha, shift)).to(x.dtype)
+        return (signal + offset).to(x.dtype)
 
-    def _looked_up(self, x: Tensor, real: torch.dtype) -> Tensor | None:
-        if torch.compiler.is_dynamo_compiling():  # The compiler fuses the sum of squares away.
-            return None
+    def _ratios(self, x: Tensor, slope: Tensor) -> Tensor:
+        """Each token's sigma, times the DyT's steepest slope."""
+
+        def measured() -> Tensor:
+            wide = x.to(slope.dtype)
+            centred = wide - wide.mean(dim=-1, keepdim=True) if self.is_centred else wide
+            return slope * sigma_of(centred, self.eps)
+
         lookups, self.lookups, is_traced = self.lookups, {}, _is_traced()
-        found = [rows.to(real) for rows, traced in lookups.values() if traced == is_traced]
-        if not found or len(found) < len(self.tables):
-            return None
+        found = [rows.to(slope.dtype) for rows, traced in lookups.values() if traced == is_traced]
+        if not found or len(found) < len(self.tables) or not all(_broadcasts(r, x) for r in found):
+            return measured()
         # A table may multiply its rows by a constant, which the column of ones shows.
         first, *others = (rows[..., :-1] / rows[..., -1:] for rows in found)
-        if not all(_broadcasts(rows, x) for rows in found):
-            return None
         total = sum(others, first)
+        ratios = total[..., CHECKED:].clamp(min=0).sqrt()
         if is_traced:
-            return total[..., CHECKED:] if self.are_tables_trusted else None
+            return ratios if self.are_tables_trusted else measured()
         size = sum((rows[..., :CHECKED].abs() for rows in others), first[..., :CHECKED].abs())
         is_same = (x[..., :CHECKED] - total[..., :CHECKED]).abs() <= _TOLERANCE * size
-        return total[..., CHECKED:] if torch.equal(is_same, torch.ones_like(is_same)) else None
+        if not torch.compiler.is_compiling() and torch.equal(is_same, torch.ones_like(is_same)):
+            return ratios
+        return ratios.where(is_same.all(dim=-1, keepdim=True), measured())
 
     def check_tables(self) -> None:
         """Call before a trace, so that it measures if a row was edited since the conversion."""
@@ -94,7 +98,8 @@ class StreamEntrance:
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+    """For a file, which is not checked again. torch.compile's graph has the check in it."""
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _broadcasts(rows: Tensor, x: Tensor) -> bool:

@@ -156,7 +156,7 @@ def record_in(folder):
 
 def test_a_fold_needs_version_3_and_its_added_biases_last_through_a_second_save(folded, tmp_path):
     readers = ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"]
-    assert record_in(tmp_path)["version"] == 3
+    assert record_in(tmp_path)["version"] == 4
     assert record_in(tmp_path)["added_biases"] == [f"model.layers.0.{n}_proj" for n in readers]
     dyt.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
     restored = dyt.from_pretrained(tmp_path / "again")

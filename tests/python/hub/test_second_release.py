@@ -73,3 +73,34 @@ def test_the_command_goes_on_from_its_folder_and_replaces_only_the_listed_files(
     assert [run["steps"] for run in record["earlier"]] == [4]
     assert (out / "notes.txt").read_text() == "mine"
     assert not (out / "int8.json").exists()
+
+
+@pytest.mark.parametrize("name", CARRIED)
+def test_a_carried_folder_gets_its_norms_back(name):
+    model = dyt.restore_norms(dyt.from_pretrained(STORED / name))
+    inputs = OUTPUTS["pixel_values" if name == "carrier-wide" else "input_ids"]
+    assert (first_tensor(model(inputs)) - OUTPUTS[name]).norm() < 0.5 * OUTPUTS[name].norm()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: model.bfloat16(),
+        lambda model: model.load_state_dict({k: x.bfloat16() for k, x in model.state_dict().items()}),
+        lambda model: model.resize_token_embeddings(200),
+        lambda model: model(inputs_embeds=model.get_input_embeddings().weight[None, :3]),
+    ],
+)
+@pytest.mark.parametrize("name", ["carrier-plain", "carrier-measuring"])
+def test_what_would_ruin_a_carried_scale_of_that_release_still_raises(name, use):
+    model = dyt.from_pretrained(STORED / name)
+    with pytest.raises(RuntimeError, match=r"would ruin|dyt\.restore_norms"):
+        use(model)
+    assert_as_stored(model, name)
+
+
+def test_its_weights_for_float32_are_refused_once_a_file_has_rounded_them(tmp_path):
+    model = dyt.from_pretrained(STORED / "carrier-measuring")
+    model.save_pretrained(tmp_path, state_dict={k: x.half() for k, x in model.state_dict().items()})
+    with pytest.raises(RuntimeError, match="would ruin"):
+        dyt.from_pretrained(tmp_path)

@@ -41,9 +41,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_record_is_written_as_version_3(folder):
+def test_the_record_is_written_as_version_4(folder):
     assert json.loads((folder / "config.json").read_text())["dyt"] == {
-        "version": 3,
+        "version": 4,
         "layers": [FINAL_NORM | {"init_shift": None, "alpha_step": None}],
         "embedding_scales": VERSION_1["embedding_scales"],
         "parameter_scales": [],
@@ -85,7 +85,7 @@ def test_a_config_saved_again_by_a_windows_editor_still_loads(folder, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "version 4, newer than .* upgrade dyt"),
+        ({"version": 5}, "version 5, newer than .* upgrade dyt"),
         ({"version": 3, "added_biases": []}, "damaged: folded"),
         ({"version": 2}, "damaged: added_biases"),
         ({"version": 2, "added_biases": [1]}, "damaged: added_biases"),

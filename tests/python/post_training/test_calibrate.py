@@ -3,6 +3,7 @@ import itertools
 import threading
 import types
 
+import carrier_models
 import pytest
 import torch
 import transformers
@@ -10,6 +11,8 @@ from torch import nn
 from trained_models import SIZE, Experts, Stack, batches
 
 import dyt
+from dyt.analysis.norms import find_norms
+from dyt.post_training.converter.front_end import FrontEnd
 
 
 def joined(data):
@@ -79,7 +82,7 @@ def test_the_number_of_passes_does_not_grow_with_the_depth_or_with_endless_data(
     model, calls = Stack(depth=12), []
     model.linears[0].register_forward_hook(lambda *_: calls.append(1))
     dyt.calibrate(model, itertools.cycle(batches(1)))
-    assert len(calls) <= 5 * 32 + 64  # one to look, two for each of two fits, and the check
+    assert len(calls) <= 8 * 32  # one to look and two to fit, for two fits, and the checks
 
 
 def test_a_shared_norm_stays_shared_and_kept_ones_stay():
@@ -277,3 +280,28 @@ def test_a_few_large_tokens_among_many_alike_do_not_come_out_too_large():
     model = dyt.calibrate(copy.deepcopy(original), [{"input": x[0]}])
     swap = nn.Sequential(dyt.DyT(32))
     assert error(model, original, input=x[1]) < 0.6 * error(swap, original, input=x[1])
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "vit"])
+def test_curves_with_refitted_layers_give_an_ordinary_model_closer_than_curves_alone(family):
+    data, original = carrier_models.batches(family), carrier_models.original(family)
+    model = dyt.calibrate(carrier_models.original(family), data, method="curve")
+    alone = carrier_models.original(family)
+    FrontEnd(alone, data[0], find_norms(alone, data[0]), ()).convert(data, uses_streams=False)
+    assert carrier_models.error(model, family) < 0.8 * carrier_models.error(alone, family)
+
+    shapes = {name: p.shape for name, p in model.named_parameters() if "alpha" not in name}
+    assert shapes == {name: p.shape for name, p in original.named_parameters()}
+    states = (m(**data[0], output_hidden_states=True).hidden_states[1] for m in (model, original))
+    assert torch.cosine_similarity(*states, dim=-1).mean() > 0.9
+    model.train()(**data[0])[0].square().mean().backward()
+    assert all(p.grad is not None for name, p in model.named_parameters() if "pooler" not in name)
+
+
+def test_curves_leave_a_tied_table_as_it_is():
+    config = transformers.BertConfig(vocab_size=32, num_hidden_layers=1, **SIZE)
+    model = transformers.BertForMaskedLM(config)
+    table = model.get_input_embeddings().weight.clone()
+    dyt.calibrate(model, [{"input_ids": torch.randint(32, (8, 16))} for _ in range(3)])
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert torch.equal(model.get_input_embeddings().weight, table)

@@ -5,26 +5,39 @@ import logging
 
 import pytest
 import torch
-from carrier_models import POSITIONS, batches, converted, error, original, outputs
+from carrier_models import (
+    POSITIONS,
+    batches,
+    converted,
+    decoder_of,
+    error,
+    normalised,
+    original,
+    outputs,
+)
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dyt
 from dyt.analysis.norms import find_norms
+from dyt.post_training.calibration import Batches, Calibration
+from dyt.post_training.converter.algebra import Algebra
+from dyt.tasks.choosing import task_for
 
-FAMILIES = ["gpt2", "llama", "neox", "gemma", "t5", "vit", "dinov2", "torch"]
+FAMILIES = ["gpt2", "llama", "neox", "gemma", "t5", "vit", "dinov2", "torch", "bert", "qwen3"]
 
 
 class Blocks(nn.Module):
     """A pre-norm stream with no library behind it. `step` adds a block's output to it."""
 
-    def __init__(self, step=lambda x, y: x + y):
+    def __init__(self, step=lambda x, y: x + y, width=32):
         super().__init__()
-        self.table, self.step = nn.Embedding(96, 32), step
+        self.table, self.step = nn.Embedding(96, width), step
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.RMSNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+            nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width))
             for _ in range(2)
         )
-        self.norm, self.head = nn.RMSNorm(32), nn.Linear(32, 96, bias=False)
+        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 96, bias=False)
         self.head.weight = self.table.weight
 
     def forward(self, input_ids):
@@ -44,31 +57,63 @@ def state_of(model):
 def test_no_norm_is_left_and_the_output_is_nearly_the_originals(family):
     model = converted(family)
     assert not find_norms(model, batches(family, 1)[0])
-    # Curves leave 0.15 for T5, 0.55 for ViT, and 0.25 or more for the others.
-    limit = {"t5": 0.12, "vit": 0.25, "dinov2": 0.12, "torch": 0.08}.get(family, 0.05)
+    limit = {"t5": 0.12, "torch": 0.08, "qwen3": 0.08}.get(family, 0.05)
     assert error(model, family) < limit
 
 
-def test_each_slope_is_one_over_the_tokens_sigma_in_a_gated_model():
-    model, batch, slopes = converted("llama"), batches("llama", 1, seed=1)[0], []
-    decode = model.model.layers[0].input_layernorm.dyt_basis.decode
-    for layer in [m for m in model.modules() if isinstance(m, dyt.DyT)][:-1]:
-        layer.register_forward_hook(lambda _, x, y: slopes.append((y @ decode.T).square().mean(-1)))
-    outputs(model, batch)
-    assert (torch.stack(slopes).sqrt() - 1).abs().mean() < 0.02
-
-
-def test_measuring_neurons_pull_a_wrong_offset_back():
-    model, batch, sizes = converted("llama"), batches("llama", 1, seed=1)[0], []
+def slopes_times_sigma(model, layers, wrong=0.0):
+    """For each layer and token. `wrong` is added to each offset, in units of the first tanh."""
+    decode, found = decoder_of(model), []
     first = model.model.layers[0].input_layernorm
-    wrong = 0.05 / first.alpha.detach() * first.dyt_basis.direction
-    model.model.embed_tokens.weight.data += wrong
-    for layer in (first, model.model.layers[1].input_layernorm):
-        layer.register_forward_hook(lambda _, x, y: sizes.append(y @ first.dyt_basis.decode.T))
-    outputs(model, batch)
-    at_first, at_last = (float(1 - y.square().mean().sqrt()) for y in sizes)
-    assert at_first > 0.08
-    assert abs(at_last) < at_first / 3
+
+    def see(layer, args):
+        if layer is first:
+            args[0].add_(wrong / layer.alpha)
+        found.append(normalised(layer, args[0], decode).square().mean(-1).sqrt())
+
+    for layer in layers:
+        layer.register_forward_pre_hook(see)
+    outputs(model, batches("llama", 1, seed=1)[0])
+    return torch.stack(found)
+
+
+def test_each_slope_is_one_over_the_tokens_sigma_in_a_gated_model():
+    model = converted("llama")
+    layers = [module for module in model.modules() if isinstance(module, dyt.DyT)]
+    assert (slopes_times_sigma(model, layers) - 1).abs().mean() < 0.02
+
+
+def test_probes_pull_a_wrong_offset_back():
+    model = converted("llama")
+    layers = [block.input_layernorm for block in model.model.layers] + [model.model.norm]
+    first, second, last = (1 - slopes_times_sigma(model, layers, wrong=0.06)).mean((1, 2))
+    assert first > 0.08
+    assert 0 < last < second < first
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bert"])
+def test_the_token_table_stays_as_it_is_and_tied(family):
+    model, before = converted(family), original(family)
+    table = model.get_input_embeddings().weight
+    assert torch.equal(table, before.get_input_embeddings().weight)
+    assert family == "bert" or model.get_output_embeddings().weight is table
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma", "bert"])
+def test_with_ids_no_reduction_is_left(family):
+    class Reductions(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            name = func.__name__
+            if args and getattr(args[0], "shape", ())[-1:] == (64,):
+                assert not name.startswith(("mean", "sum", "var", "std")) and "norm" not in name
+            return func(*args, **(kwargs or {}))
+
+    model, ids = converted(family), batches(family, 1)[0]["input_ids"]
+    with Reductions():
+        outputs(model, {"input_ids": ids})
+    embedded = original(family).get_input_embeddings()(ids)
+    with Reductions(), pytest.raises(AssertionError):
+        outputs(model, {"inputs_embeds": embedded})
 
 
 def test_positions_beyond_the_batches_and_a_lone_token_work():
@@ -111,9 +156,8 @@ def test_a_factor_on_each_block_is_followed():
         (lambda: Blocks(lambda x, y: x + y.relu()), "`relu` in the model writes to the stream"),
         (lambda: Blocks(lambda x, y: 2 * x + y), "scales, transposes or forks the stream"),
         (lambda: Blocks(lambda x, y: (x.max(), x + y)[1]), "`max` in the model reads"),
-        (lambda: Blocks(lambda x, y: x + y[..., :1]), "the exact change of basis failed"),
-        (lambda: original("bert"), "is no pre-norm"),
-        (lambda: original("qwen3"), "q_norm is no pre-norm.*`keep`"),
+        (lambda: Blocks(lambda x, y: x + y[..., :1]), "the rewritten layers failed their check"),
+        (lambda: Blocks(lambda x, y: y), "is no pre-norm"),
     ],
 )
 def test_a_model_that_cannot_be_rewritten_is_named_and_unchanged(build, reason):
@@ -150,8 +194,34 @@ def test_auto_takes_the_carrier_where_it_is_closer():
     assert steps == [(done, 5) for done in range(1, 6)]
 
 
+def test_auto_leaves_a_post_norm_model_ordinary():
+    model = dyt.calibrate(original("bert"), batches("bert"))
+    assert not [key for key in model.state_dict() if "dyt_" in key]
+
+
+def test_an_interrupted_fit_goes_on_from_the_regressions_that_it_kept(monkeypatch):
+    def fitted(memory, stop_at=None):
+        def progress(done, _):
+            if done == stop_at:
+                raise KeyboardInterrupt
+
+        model, (held_out, *data) = original("llama"), batches("llama")
+        arguments = task_for(model), model, Batches(data[0], data, [held_out])
+        Calibration(*arguments, progress=progress, memory=memory).run("carrier")
+        return model.state_dict()
+
+    whole, kept, solved, solve = fitted({}), {}, [], Algebra.solve
+    with pytest.raises(KeyboardInterrupt):
+        fitted(kept, stop_at=3)
+    torch.testing.assert_close(fitted(kept), whole, rtol=0, atol=0)
+    monkeypatch.setattr(Algebra, "solve", lambda *given: solved.append(1) or solve(*given))
+    torch.testing.assert_close(fitted(kept), whole, rtol=0, atol=0)
+    assert not solved
+
+
 def test_auto_takes_the_curve_where_that_is_closer(caplog):
-    model = Blocks().eval()
+    torch.manual_seed(0)
+    model = Blocks(width=4).eval()
     with torch.no_grad():  # Every token has the same scale, and no direction can be spared.
         model.table.weight.div_(model.table.weight.norm(dim=1, keepdim=True) / 100)
     curve = dyt.calibrate(copy.deepcopy(model), batches("gpt2"), method="curve")

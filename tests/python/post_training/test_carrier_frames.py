@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import dyt
-from dyt.post_training.carrier import data
+from dyt.post_training.converter import front_end
 
 WIDTH, FRAMES = 32, 64
 
@@ -44,19 +44,18 @@ def error_after_fit(model, make):
 
 
 @torch.no_grad()
-def test_spare_neurons_read_the_offset_and_write_nothing_else():
+def test_added_neurons_read_the_offset_whatever_the_signal():
     torch.manual_seed(0)
     model = dyt.calibrate(Encoder(depth=2).eval(), [{"x": frames(32)}], method="carrier")
     layer, first, activation, second = model.blocks[0].branch
-    spare = (layer.dyt_basis.decode @ second.weight).norm(dim=0) < 1e-3
-    assert spare.sum() == 6
+    assert first.out_features == second.in_features == 128 + 8
 
-    # Whatever the signal, their sum follows the offset closely enough to rescale it.
+    # Their sum can follow the offset closely enough to rescale it.
     offsets = 0.5 * torch.rand(500, 1) - 0.2
     signal = torch.randn(500, WIDTH) @ layer.dyt_basis.encode.T
-    neurons = activation(first(layer(signal + offsets / layer.alpha)))[:, spare]
+    neurons = activation(first(layer(signal + offsets / layer.alpha)))[:, 128:]
     features = torch.cat([neurons, torch.ones(500, 1)], dim=1).double()
-    fitted = features @ torch.linalg.lstsq(features, offsets.double()).solution
+    fitted = features @ torch.linalg.lstsq(features, offsets.double(), driver="gelsd").solution
     assert (fitted - offsets).abs().max() < 0.01
 
 
@@ -72,7 +71,7 @@ def test_the_few_frames_that_the_output_depends_on_decide_the_fit(monkeypatch):
         for block in model.blocks:
             block.branch[-1].weight *= 4
     weighted = error_after_fit(model, word_and_silence)
-    monkeypatch.setattr(data, "trust", lambda *_: {})
+    monkeypatch.setattr(front_end, "sensitivities", lambda *_: {})
     assert weighted < 0.9 * error_after_fit(model, word_and_silence)
 
 

@@ -4,8 +4,8 @@ import io
 
 import peft
 import pytest
+import timm
 import torch
-import transformers
 from carrier_models import VOCABULARY, batches, converted, error, original, outputs
 
 import dyt
@@ -38,12 +38,7 @@ def lora(model):
     return peft.get_peft_model(model, config)
 
 
-def under_autocast(model):
-    with torch.autocast("cpu", torch.bfloat16):
-        model(**BATCH)
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma", "t5", "dinov2", "whisper"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma", "t5", "dinov2", "whisper", "bert"])
 def test_a_saved_model_loads_whole_and_gets_its_norms_back(family, folders):
     model, batch = dyt.from_pretrained(folders(family)), batches(family, 1)[0]
     assert torch.equal(outputs(model, batch), outputs(converted(family), batch))
@@ -56,22 +51,18 @@ def test_a_pickle_keeps_the_function_and_the_guard():
     torch.save(converted("vit"), file := io.BytesIO())
     model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert error(model, "vit") == error(converted("vit"), "vit")
-    with pytest.raises(RuntimeError, match="would ruin"):
-        model.bfloat16()
+    with pytest.raises(RuntimeError, match=ADVICE):
+        model.train()(**batches("vit", 1)[0])
 
 
 @pytest.mark.parametrize(
     ("use", "advice"),
     [
-        (lambda model: model.bfloat16(), "dtype=torch.bfloat16"),
-        (lambda model: model.transformer.to(torch.bfloat16), "dtype=torch.bfloat16"),
-        (under_autocast, "dtype=torch.bfloat16"),
         (lambda model: model.train()(**BATCH), ADVICE),
         (lambda model: model(**BATCH).logits.sum().backward(), ADVICE),
-        (lambda model: model.resize_token_embeddings(VOCABULARY + 1), ADVICE),
-        (lambda model: model.set_input_embeddings(torch.nn.Embedding(VOCABULARY, 64)), ADVICE),
-        (lambda model: model(inputs_embeds=torch.randn(1, 3, 64)), ADVICE),
-        (lambda model: model(**BATCH, output_hidden_states=True), ADVICE),
+        (lambda model: model(**BATCH, output_hidden_states=True), "between its blocks"),
+        (lambda model: model.forward(**BATCH, output_hidden_states=True), "between its blocks"),
+        (lambda model: model.base_model(**BATCH, output_hidden_states=True), "between its blocks"),
         (lora, ADVICE),
     ],
 )
@@ -85,7 +76,7 @@ def test_a_use_that_would_ruin_it_raises_and_changes_nothing(model, use, advice)
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda model: setattr(model.lm_head, "weight", model.transformer.wte.weight),
+        lambda model: setattr(model.config, "n_layer", 1),
         lambda model: model.transformer.h.pop(0),
         lambda model: model.transformer.h.append(model.transformer.h[0]),
     ],
@@ -102,23 +93,25 @@ def test_tie_weights_leaves_the_output_layer_alone(model):
     assert torch.equal(outputs(model, BATCH), before)
 
 
-@pytest.mark.parametrize(("made_for", "dtype"), [(None, torch.half), (torch.bfloat16,) * 2])
-def test_it_runs_in_the_type_that_it_was_made_for(made_for, dtype):
-    assert error(converted("gpt2", made_for).to(dtype), "gpt2") < 0.08
-
-
 def test_a_model_in_16_bits_is_converted_as_it_is():
     model = dyt.calibrate(original("gpt2").bfloat16(), batches("gpt2", 2), method="carrier")
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     assert error(model, "gpt2") < 0.1
 
 
-def test_loading_in_a_narrower_type_or_under_another_head_raises(folders):
-    with pytest.raises(RuntimeError, match=r"dtype=torch\.float16"):
-        dyt.from_pretrained(folders("llama"), dtype=torch.float16)
-    for other in (transformers.GPT2Model, transformers.GPT2ForSequenceClassification):
-        with pytest.raises(ValueError, match="only the class that saved it"):
-            dyt.from_pretrained(folders("gpt2"), model_class=other)
+def test_timms_states_between_blocks_raise():
+    shape = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    model, x = timm.models.VisionTransformer(**shape).eval(), torch.randn(16, 3, 16, 16)
+    dyt.calibrate(model, [{"x": x}, {"x": -x}], method="carrier")
+    for method in (model.forward_intermediates, model.get_intermediate_layers):
+        with pytest.raises(RuntimeError, match="between its blocks"):
+            method(x)
+    assert len(dyt.restore_norms(model).get_intermediate_layers(x, 2)) == 2
+
+
+def test_loading_with_fewer_blocks_raises(folders):
+    with pytest.raises(ValueError, match="only with its own blocks"):
+        dyt.from_pretrained(folders("gpt2"), n_layer=1)
 
 
 def test_with_its_norms_back_it_can_be_edited_trained_and_converted_again(model):
@@ -139,11 +132,10 @@ def test_restoring_a_model_with_no_carried_scale_raises():
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_distillation_brings_it_closer_and_leaves_it_guarded(family):
     model, teacher = converted(family), original(family)
-    direction = next(b for name, b in model.named_buffers() if name.endswith("direction"))
     for name, weight in model.named_parameters():  # Now the scale that is carried is a poor one.
         if name.endswith(("0.mlp.c_proj.weight", "0.mlp.down_proj.weight")):
             matrix = weight.data.T if family == "gpt2" else weight.data
-            matrix += direction[:, None] * 4 * matrix[0].median().abs().clamp(min=0.2)
+            matrix[:, :-16] += 2 * matrix[:, :-16].mean(dim=0).abs().median()
     before = error(model, family)
     dyt.distill(model, teacher, batches(family, 16, seed=2), steps=20)
     assert error(model, family) < before
@@ -185,7 +177,7 @@ def test_a_kept_norm_stays_and_puts_a_wrong_offset_right(family, keep, dtype, tm
     before = outputs(model, BATCH)
 
     def spoil(_, args):
-        args[0].add_(0.3 / first.alpha * first.dyt_basis.direction)
+        args[0].add_(0.3 / first.alpha)
 
     with kept.register_forward_pre_hook(spoil, prepend=True):
         assert (outputs(model, BATCH) - before).norm() < 0.03 * before.norm()

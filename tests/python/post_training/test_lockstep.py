@@ -11,7 +11,7 @@ from trained_models import Stack, batches
 
 import dyt
 from dyt.common.torch_internals import is_watched
-from dyt.post_training.lockstep import Pass
+from dyt.post_training.converter.lockstep import Pass
 
 SETTINGS = {
     "grad": torch.enable_grad,

@@ -13,6 +13,7 @@ PAGE = ROOT / "docs/measurements/conversion.md"
 def script(name, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        patch.syspath_prepend(ROOT / "studies/conversion")
         runpy.run_path(str(ROOT / "studies/conversion" / name), run_name="__main__")
 
 
@@ -21,12 +22,12 @@ def test_a_run_goes_from_the_script_into_the_table(tmp_path):
     text.write_text("\n".join(sentences(50)))
     page.write_bytes(PAGE.read_bytes())
     results = ["--results", tmp_path / "results"]
-    script("measure.py", save("llama", model), "--test", f"other={text}", *results)
+    script("measure.py", save("llama", model), "--test", text, *results, "--", "--minutes", 0)
     script("table.py", "--page", page, *results)
 
-    result = json.loads((tmp_path / "results/tiny-float32.json").read_text())
-    divergence = result["scores"]["float32"]["other, 32"]["divergence"]
-    assert f"| tiny | {divergence['mean']:.3f} ({divergence['worst']:.3f}) |" in page.read_text()
+    figures = json.loads(next((tmp_path / "results").iterdir()).read_text())["figures"]
+    assert 0 < figures["float32"] <= figures["worst window"]
+    assert f"| tiny | 16 | {figures['float32']:.3f} |" in page.read_text()
     assert "| gpt2" not in page.read_text()
 
 

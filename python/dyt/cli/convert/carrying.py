@@ -32,11 +32,13 @@ def fitted_batches(dataset: Dataset, seed: int, tokens: int, own_text: OwnText |
         rows = own_text.by_count("fit", math.ceil(tokens / own_text.length))
         return [{"input_ids": ids} for ids in rows.split(_BATCH)]
     batches: list[Batch] = []
-    stream = dataset.stream(seed)
-    while tokens > 0 or len(batches) < _FEWEST_BATCHES:
-        batches.append(next(stream))
-        tokens -= batches[-1]["input_ids"].numel()
-    return batches
+    # An example that came twice would be on both sides of a regression's own held-out split.
+    for batch in dataset.stream(seed) if dataset.is_builtin else dataset.epoch(seed):
+        batches.append(batch)
+        tokens -= batch["input_ids"].numel()
+        if tokens <= 0 and len(batches) >= _FEWEST_BATCHES:
+            break
+    return batches or [next(dataset.stream(seed))]
 
 
 class Regressions:

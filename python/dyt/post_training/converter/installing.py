@@ -103,8 +103,10 @@ def _layout(
         "readers": [named(reader.linear) for norm in replaced for reader in norm.readers],
         "writers": [named(writer.linear) for writer in writers],
         "counts": [
-            [len(stage.writers), sum(len(norm.readers) for norm in stage.norms)]
-            for stage in (stream.stages if stream.is_post_norm else [])
+            [len(stage.writers) * (norm.module == stage.norms[0].module), len(norm.readers)]
+            for stage in stream.stages
+            for norm in stage.norms
+            if norm.module not in result.kept
         ],
         "gates": {
             named(writer)["weight"]: [named(each) for each in (block.first, block.up) if each]

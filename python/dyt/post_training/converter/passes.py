@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ from dyt.post_training.products import fast_products
 Norms = Mapping[nn.Module, Norm]
 _Stop = tuple[Call, Tensor]
 _Paused = Pass[_Stop] | Replay[_Stop]
+
+_CHECKED_TOKENS = 256  # of the first batch, whose outputs are kept to check the result by
 
 
 class Disturbed(Exception):
@@ -151,7 +154,7 @@ class Passes:
         with (
             watching(self._norms, lambda call, x: pause((call, x)), replace),
             fast_products(self._model),
-            _Tapping(self._tapped, pair.operands),
+            _Tapping(self._tapped, pair.operands) if self._tapped else contextlib.nullcontext(),
         ):
             run(self._model, pair.route.batch)
 
@@ -236,9 +239,6 @@ class Passes:
         first = self._pairs[0]
         sample = first.outputs[self._call][:_CHECKED_TOKENS].clone()
         self.first_outputs[self._call[0]] = sample, first.real[self._call]
-
-
-_CHECKED_TOKENS = 256
 
 
 class _Tapping(TorchDispatchMode):

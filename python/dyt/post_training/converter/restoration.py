@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -89,6 +90,16 @@ def _restore(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Module]:
             spare = (columns @ encode.T.to(columns)).norm(dim=1) < _ONLY_OFFSET * before
             matrix_of(model, feeder)[spare] = 0
             model.get_parameter(str(feeder["bias"]))[spare] = 0
+    last = stream["norms"][-1]
+    if "form" in stream:
+        readers = iter(stream["readers"])
+        for name, (_, count) in zip(stream["norms"], stream["counts"], strict=True):
+            own = list(itertools.islice(readers, count))
+            if name == last and stream["has_exit"]:
+                path = f"{last}.{carried.EXIT}"
+                own = [{"weight": f"{path}.weight", "transposed": False, "bias": f"{path}.bias"}]
+            gains = model.get_parameter(f"{name}.weight").double()
+            _read_without(model, own, gains / gains[0], _at_rest(model.get_submodule(name)))
     for weights in stream["readers"]:
         transform(matrix_of(model, weights), encode, out=matrix_of(model, weights))
 
@@ -101,7 +112,6 @@ def _restore(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Module]:
         delattr(model.get_submodule(name), carried.AIM)
     if not stream["has_exit"]:
         return norms
-    last = stream["norms"][-1]
     layer: Any = model.get_submodule(f"{last}.{carried.EXIT}")
     weight = (layer.weight * decode).sum(dim=1) / decode.square().sum(dim=1)
     norms[last] = _with_values(basis.norms[-1], weight.to(ones), layer.bias)
@@ -114,23 +124,33 @@ def _restore_post_norm(model: nn.Module, stream: StreamLayout) -> dict[str, nn.M
     writers, readers = iter(stream["writers"]), iter(stream["readers"])
     scales = basis.scales.double()
 
-    def bias_of(weights: Weights) -> Tensor:
-        return model.get_parameter(str(weights["bias"]))
-
     for stage, name in enumerate(stream["norms"][:-1]):
-        layer: Any = model.get_submodule(name)
-        scale, shift = scales[stage + 1], 0 if layer.shift is None else layer.shift.double().tanh()
-        constant = layer.bias.double() + layer.weight * shift - scale * basis.biases[stage]
-        for weights in itertools.islice(readers, stream["counts"][stage][1]):
-            bias_of(weights).add_(matrix_of(model, weights).double() @ constant)
-            matrix_of(model, weights).mul_(scale)
+        scale = scales[stage + 1]
+        constant = _at_rest(model.get_submodule(name)) - scale * basis.biases[stage]
+        _read_without(model, itertools.islice(readers, stream["counts"][stage][1]), scale, constant)
         decode = torch.diag(1 / scale) - torch.outer(1 / scale, 1 / scale) / (1 / scale).sum()
         for weights in itertools.islice(writers, stream["counts"][stage + 1][0]):
-            bias_of(weights).copy_(decode @ (bias_of(weights) + constant))
+            bias = model.get_parameter(str(weights["bias"]))
+            bias.copy_(decode @ (bias + constant))
             transform(matrix_of(model, weights).T, decode.T, out=matrix_of(model, weights).T)
             constant = 0 * constant
     affines = zip(stream["norms"], basis.norms, basis.weights, basis.biases, strict=True)
     return {name: _with_values(norm, weight, bias) for name, norm, weight, bias in affines}
+
+
+def _at_rest(layer: Any) -> Tensor:
+    """What a DyT gives for an input of zeros."""
+    shift = 0 if layer.shift is None else layer.shift.double().tanh()
+    return layer.bias.double() + layer.weight * shift  # type: ignore[no-any-return]
+
+
+def _read_without(
+    model: nn.Module, readers: Iterable[Weights], scale: Tensor, constant: Tensor
+) -> None:
+    """They were given scale * x + constant, and from now on will be given x."""
+    for weights in readers:
+        model.get_parameter(str(weights["bias"])).add_(matrix_of(model, weights).double() @ constant)
+        matrix_of(model, weights).mul_(scale)
 
 
 def _with_values(original: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
