@@ -4,6 +4,7 @@
 #include <mlx/io.h>
 #include <mlx/ops.h>
 
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -81,7 +82,7 @@ Checkpoint::Checkpoint(const std::string& folder) {
 
   // An original model has no record, and runs on ggml's norms.
   const json record = config.value("dyt", json::object());
-  require(record.value("version", 1) <= 3, "the DyT record is of a newer version than 3");
+  require(record.value("version", 1) <= 4, "the DyT record is of a newer version than 4");
   for (const json& entry : record.value("layers", json::array())) {
     for (const json& path : entry.at("names")) {
       dyts[without_prefix(path)] = read_dyt(*this, without_prefix(path), entry);
@@ -89,7 +90,13 @@ Checkpoint::Checkpoint(const std::string& folder) {
   }
   for (const json& part : record.value("carried", json::array())) {
     for (const json& stream : part.at("layout").at("streams")) {
-      require_settings(stream, {{"entrance", nullptr}, {"kept", json::array()}});
+      require_settings(stream, {{"form", "pre_norm"}, {"kept", json::array()}});
+      if (stream.contains("form")) {
+        read_entrance(without_prefix(stream.at("norms").at(0)) + ".dyt_basis.",
+                      stream.at("tables"));
+      } else {  // Version 3 has the basis and the offsets in its lookup tables.
+        require_settings(stream, {{"entrance", nullptr}});
+      }
     }
   }
 
@@ -98,11 +105,37 @@ Checkpoint::Checkpoint(const std::string& folder) {
   for (const auto& [text, id] : vocabulary.items()) vocabulary_[id] = text;
 }
 
+void Checkpoint::read_entrance(const std::string& basis, const std::vector<std::string>& tables) {
+  require(tables.size() == (is_gpt2 ? 2 : 1),
+          "sigma cannot be looked up from tokens and positions");
+  const auto at = [](const ggml_tensor* matrix, std::int64_t row, std::int64_t column) {
+    return static_cast<const float*>(matrix->data)[row * matrix->ne[0] + column];
+  };
+  const ggml_tensor* aim = get(basis + "aim");
+  require(ggml_nelements(aim) == 3, basis + "aim has the wrong size");
+  entrance = {.encode = get(basis + "encode"), .alpha = at(aim, 0, 0), .shift = at(aim, 0, 2)};
+  for (std::size_t number = 0; number < tables.size(); ++number) {
+    const std::string name = without_prefix(tables[number]);
+    const ggml_tensor* table = get(name + ".weight");
+    ggml_tensor* stored = get(basis + "table" + std::to_string(number));
+    // Column 0 is a copy of the table's, so it shows whether column 2 is still valid.
+    bool is_same = stored->ne[0] == 4 && stored->ne[1] == table->ne[1];
+    for (std::int64_t row = 0; is_same && row < table->ne[1]; ++row) {
+      const float copy = at(stored, row, 0);
+      is_same = std::abs(at(table, row, 0) - copy) <= std::abs(copy) / 64 + 1e-6F;
+    }
+    require(is_same, name + " was edited after the conversion; convert the model again");
+    entrance.squares[name] =
+        ggml_view_2d(context_.get(), stored, 1, stored->ne[1], stored->nb[1], 2 * sizeof(float));
+  }
+}
+
 void Checkpoint::load_tensors(const std::string& file) {
   using Arrays = decltype(mx::load_safetensors(file).first);
   const auto arrays = std::make_shared<Arrays>(mx::load_safetensors(file).first);
   values_ = arrays;
-  context_.reset(ggml_init({(arrays->size() + 1) * ggml_tensor_overhead(), nullptr, true}));
+  const std::size_t views = 2;  // for read_entrance
+  context_.reset(ggml_init({(arrays->size() + views) * ggml_tensor_overhead(), nullptr, true}));
   for (auto& [key, array] : *arrays) {
     const std::string name = without_prefix(key);
     if (array.ndim() > 2) continue;  // GPT-2's old causal masks

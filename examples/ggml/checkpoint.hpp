@@ -25,7 +25,17 @@ struct Checkpoint {
   ggml_tensor *tokens, *head;
   std::map<std::string, dyt::Layer<float>> dyts;
 
+  // Where the residual stream takes on a carried scale. Without one, or in version 3 of the record,
+  // `encode` is null.
+  struct Entrance {
+    ggml_tensor* encode = nullptr;
+    float alpha = 0, shift = 0;
+    // By lookup table: each row's term of (sigma * alpha * gain)^2, as a table of one column.
+    std::map<std::string, ggml_tensor*> squares;
+  } entrance;
+
  private:
+  void read_entrance(const std::string& basis, const std::vector<std::string>& tables);
   void load_tensors(const std::string& file);
 
   ggml_context_ptr context_;

@@ -1,4 +1,4 @@
-// What a converted model needs beyond the original is all in embed, norm and linear.
+// What a converted model needs beyond the original is all in embed, enter, norm and linear.
 #include "model.hpp"
 
 #include <ggml-cpu.h>
@@ -16,6 +16,24 @@ ggml_tensor* Model::embed(const std::string& table, ggml_tensor* indices) {
   return scale ? ggml_mul(c_, x, scale) : x;
 }
 
+// Takes the embeddings to the basis of a carried scale, and adds each token's offset. Sigma is
+// looked up with each table's `indices`, so there is no reduction.
+ggml_tensor* Model::enter(ggml_tensor* x, const std::map<std::string, ggml_tensor*>& indices) {
+  const auto& [encode, alpha, shift, squares] = checkpoint_.entrance;
+  if (!encode) return x;
+  ggml_tensor* square = nullptr;
+  for (const auto& [table, rows] : indices) {
+    ggml_tensor* term = ggml_get_rows(c_, squares.at(table), rows);
+    square = square ? ggml_add(c_, square, term) : term;
+  }
+  // offset = (acosh(sqrt(ratio)) - shift) / alpha, where ratio = max(sigma * alpha * gain, 1.04)
+  ggml_tensor* ratio = ggml_sqrt(c_, ggml_clamp(c_, square, 1.04F * 1.04F, INFINITY));
+  ggml_tensor* sinh = ggml_sqrt(c_, ggml_scale_bias(c_, ratio, 1, -1));
+  ggml_tensor* acosh = ggml_log(c_, ggml_add(c_, ggml_sqrt(c_, ratio), sinh));
+  ggml_tensor* offset = ggml_scale_bias(c_, acosh, 1 / alpha, -shift / alpha);
+  return ggml_add(c_, ggml_mul_mat(c_, encode, x), offset);
+}
+
 ggml_tensor* Model::norm(const std::string& name, ggml_tensor* x) {
   if (!checkpoint_.dyts.contains(name)) {  // a norm that was kept
     x = (checkpoint_.is_gpt2 ? ggml_norm : ggml_rms_norm)(c_, x, checkpoint_.eps);
@@ -27,7 +45,8 @@ ggml_tensor* Model::norm(const std::string& name, ggml_tensor* x) {
   return checkpoint_.find(name + ".dyt_exit.weight") ? linear(name + ".dyt_exit", x) : x;
 }
 
-// Any linear layer may have gained a bias, whatever the config says.
+// Any linear layer may have gained a bias, and a feed-forward block neurons, whatever the config
+// says.
 ggml_tensor* Model::linear(const std::string& name, ggml_tensor* x) {
   x = ggml_mul_mat(c_, checkpoint_.get(name + ".weight"), x);
   ggml_tensor* bias = checkpoint_.find(name + ".bias");
@@ -60,6 +79,7 @@ ggml_tensor* Model::attend(std::int64_t block, ggml_tensor* q, ggml_tensor* k, g
 
 ggml_tensor* Model::gpt2(ggml_tensor* tokens, ggml_tensor* positions) {
   ggml_tensor* x = ggml_add(c_, embed("wte", tokens), embed("wpe", positions));
+  x = enter(x, {{"wte", tokens}, {"wpe", positions}});
   for (std::int64_t block = 0; block < checkpoint_.blocks; ++block) {
     const std::string at = "h." + std::to_string(block) + ".";
     ggml_tensor* qkv = linear(at + "attn.c_attn", norm(at + "ln_1", x));
@@ -79,7 +99,7 @@ ggml_tensor* Model::gpt2(ggml_tensor* tokens, ggml_tensor* positions) {
 }
 
 ggml_tensor* Model::llama(ggml_tensor* tokens, ggml_tensor* positions) {
-  ggml_tensor* x = embed("embed_tokens", tokens);
+  ggml_tensor* x = enter(embed("embed_tokens", tokens), {{"embed_tokens", tokens}});
   const std::int64_t size = checkpoint_.head_size;
   const auto rotate = [&](ggml_tensor* heads) {
     return ggml_rope_ext(c_, heads, positions, nullptr, static_cast<int>(size), GGML_ROPE_TYPE_NEOX,

@@ -4,6 +4,7 @@
 #include <ggml-cpp.h>
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 
@@ -19,6 +20,7 @@ class Model {
 
  private:
   ggml_tensor* embed(const std::string& table, ggml_tensor* indices);
+  ggml_tensor* enter(ggml_tensor* x, const std::map<std::string, ggml_tensor*>& indices);
   ggml_tensor* norm(const std::string& name, ggml_tensor* x);
   ggml_tensor* linear(const std::string& name, ggml_tensor* x);
   ggml_tensor* attend(std::int64_t block, ggml_tensor* q, ggml_tensor* k, ggml_tensor* v);
