@@ -19,6 +19,8 @@ from dyt.analysis.checking import Trial
 from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import undisturbed, unfused
 from dyt.common.tensors import tensors_in
+from dyt.common.torch_internals import parameters_of
+from dyt.layer import DyT
 from dyt.onnx import fusion
 from dyt.onnx.files import PRODUCER, weights_of
 from dyt.onnx.sizes import Sizes
@@ -76,6 +78,9 @@ def trace(flat: Flat, fused: bool, axes: Axes | None, opset: int = _OPSET) -> tu
         stack.callback(Snapshot(flat.model).restore)  # The exporter's own tensors have no values.
         stack.callback(stand_in.reset, stand_in.set(fusion.as_node if fused else None))
         stack.enter_context(undisturbed(flat.model))
+        for module in flat.model.modules():
+            if isinstance(module, DyT) and not fused:
+                _use_sigmoid_if_shifted(module)
         program = torch.onnx.export(
             flat,
             ([x.clone() for x in tensors.values()],),
@@ -90,6 +95,22 @@ def trace(flat: Flat, fused: bool, axes: Axes | None, opset: int = _OPSET) -> tu
         fusion.absorb_additions(program.model.graph)
     names = _name_axes(program.model.graph, wanted, _masks(tensors) if axes is None else tensors)
     return program.model, Sizes(program.exported_program, tensors, names)
+
+
+def _use_sigmoid_if_shifted(layer: DyT) -> None:
+    """Rewrites w * tanh(u) + b as -2w * sigmoid(-2u) + (b + w), until the snapshot is restored.
+
+    A large shift puts tanh near 1, where float16 is coarse, and the bias then cancels most of it.
+    The sigmoid is near 0 there, so a runtime that rounds after each operator loses less.
+    """
+    own: Any = parameters_of(layer)
+    is_plain = all(own.get(name) is not None for name in ("alpha", "shift", "weight", "bias"))
+    if is_plain and layer.squash == "tanh" and (layer.init_shift or 0) >= 1:
+        new = {name: -2 * own[name] for name in ("alpha", "shift", "weight")}
+        real = torch.promote_types(own["bias"].dtype, torch.float32)
+        new["bias"] = own["bias"].to(real) + own["weight"]
+        own.update({name: nn.Parameter(values.detach()) for name, values in new.items()})
+        layer.squash = "sigmoid"
 
 
 def _tensors_of(inputs: Mapping[str, Any]) -> dict[str, Tensor]:

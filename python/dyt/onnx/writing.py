@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dyt.analysis.checking import Trial, guessing, require
 from dyt.analysis.variations import variations
+from dyt.common.torch_internals import forward_pre_hooks_of
 from dyt.onnx import library_path
 from dyt.onnx.comparison import Runner
 from dyt.onnx.files import weights_of
@@ -21,6 +22,7 @@ from dyt.onnx.limits import enforce
 from dyt.onnx.quantised import unshare_zeros
 from dyt.onnx.sizes import Point, Sizes, holds
 from dyt.onnx.tracing import Axes, Flat, save, trace
+from dyt.surgery.entrance import StreamEntrance
 
 # Of an output's largest value. Rounding costs about 1e-6, and a wrong graph far more than this.
 _TOLERANCE = 1e-3
@@ -39,6 +41,17 @@ def write(
     model: nn.Module, inputs: Mapping[str, Any], path: Path, fused: bool, axes: Axes | None
 ) -> Written:
     """Exports the model to `path`, and raises ValueError if the file's outputs differ."""
+    with contextlib.ExitStack() as stack:
+        for hook in (h for m in model.modules() for h in forward_pre_hooks_of(m).values()):
+            if isinstance(hook, StreamEntrance):
+                stack.callback(setattr, hook, "are_tables_trusted", hook.are_tables_trusted)
+                hook.check_tables()
+        return _write(model, inputs, path, fused, axes)
+
+
+def _write(
+    model: nn.Module, inputs: Mapping[str, Any], path: Path, fused: bool, axes: Axes | None
+) -> Written:
     flat = Flat(model, inputs)
     exported, sizes = trace(flat, fused, axes)
     library = None

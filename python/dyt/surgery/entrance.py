@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from dyt.common.torch_internals import PARAMETERS
 
 BASIS, TABLE = "dyt_basis", "table"
-# A table's row in the basis: this many of its first channels, its share of the squared sigma, and 1.
+# A table's row in the basis: this many of its first channels, its term of sigma squared, and 1.
 CHECKED = 2
 _TOLERANCE = 2**-6  # of those channels, which may have been rounded to bfloat16 a few times
 
 
 class StreamEntrance:
-    """A pre-hook of the stream's first block. With none, or in a post-norm stream, of its first DyT.
+    """A pre-hook of the stream's first block. With none, or if post-norm, of its first DyT.
 
-    A token's sigma is looked up, as one number for each table, if the input is seen to be the sum of
-    the rows that were converted. Any other input is measured: a patch, `inputs_embeds`, or the row
-    of a new token.
+    A token's sigma is looked up, as one number for each table, if the input is seen to be the sum
+    of the rows that were converted. Any other input is measured: a patch, `inputs_embeds`, or the
+    row of a new token.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class StreamEntrance:
     ) -> None:
         self.first, self.is_centred, self.eps, self.tables = first, is_centred, eps, list(tables)
         self.lookups: dict[int, tuple[Tensor, bool]] = {}  # and whether each was being traced
-        self.are_tables_trusted = True  # by a trace, which cannot compare values
+        self.are_tables_trusted = True
 
     def look_up(self, table: nn.Module, args: Any, kwargs: Any, _: object) -> None:
         """A table's forward hook. Its arguments may not be its indices, so it runs once more."""
@@ -59,8 +59,8 @@ class StreamEntrance:
             ratio = square.clamp(min=0).sqrt()
         else:
             wide = x.to(real)
-            ratio = sigma_of(wide - wide.mean(-1, keepdim=True) if self.is_centred else wide, self.eps)
-            ratio = ratio * (alpha * gain)
+            wide = wide - wide.mean(-1, keepdim=True) if self.is_centred else wide
+            ratio = sigma_of(wide, self.eps) * (alpha * gain)
         signal = nn.functional.linear(x, basis.encode) if hasattr(basis, "encode") else x
         return (signal + offset_for(ratio, alpha, shift)).to(x.dtype)
 
@@ -69,21 +69,25 @@ class StreamEntrance:
             return None
         lookups, self.lookups, is_traced = self.lookups, {}, _is_traced()
         found = [rows.to(real) for rows, traced in lookups.values() if traced == is_traced]
-        if not found or len(found) < len(self.tables):
+        if not (found and self.are_tables_trusted) or len(found) < len(self.tables):
             return None
         # A table may multiply its rows by a constant, which the column of ones shows.
         first, *others = (rows[..., :-1] / rows[..., -1:] for rows in found)
         if not all(_broadcasts(rows, x) for rows in found):
             return None
         total = sum(others, first)
-        if is_traced:
-            return total[..., CHECKED:] if self.are_tables_trusted else None
+        if is_traced:  # A trace cannot compare values.
+            return total[..., CHECKED:]
         size = sum((rows[..., :CHECKED].abs() for rows in others), first[..., :CHECKED].abs())
         is_same = (x[..., :CHECKED] - total[..., :CHECKED]).abs() <= _TOLERANCE * size
         return total[..., CHECKED:] if torch.equal(is_same, torch.ones_like(is_same)) else None
 
     def check_tables(self) -> None:
-        """Call before a trace, so that it measures if a row was edited since the conversion."""
+        """Call before a trace, so that it measures if a row was edited since the conversion.
+
+        Eager calls then measure too, and so agree with the trace: with several tables, a lookup
+        is only close to the measured sigma.
+        """
         self.are_tables_trusted = True
         for number, table in enumerate(self.tables):
             stored = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")[:, :CHECKED].float()
