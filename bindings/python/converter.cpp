@@ -127,7 +127,7 @@ class PythonModel final : public core::Model {
 };
 
 template <class Owner>
-auto tensor_at(core::Matrix Owner::* member) {
+auto tensor_at(core::Matrix Owner::*member) {
   return [member](const Owner& owner) { return as_tensor(owner.*member); };
 }
 

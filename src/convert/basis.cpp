@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "convert/tune.hpp"
-
 namespace dyt::converter {
 namespace {
 
@@ -62,7 +60,7 @@ Basis rotated_basis(Work& work, const Survey& survey, bool is_centred) {
   // With fewer tokens than channels the median is 0.
   const float usual = std::max({median(scales), scales.back() * 1e-7F, 1e-12F});
   for (float& value : scales) {
-    value = unit * std::pow(std::max(value / usual, 0.25F), static_cast<float>(-tune("POWER", -kShrinkPower)));
+    value = unit * std::pow(std::max(value / usual, 0.25F), kShrinkPower);
   }
 
   const Matrix spread = spread_directions(work, width);
@@ -90,7 +88,7 @@ Basis scaled_basis(ConstRow scales, Vector direction) {
 Vector scales_for_peaks(ConstRow peaks) {
   Vector scales(peaks.size());
   for (std::size_t c = 0; c < peaks.size(); ++c) {
-    scales[c] = to_bfloat16(std::min(1.0F, static_cast<float>(tune("PEAK", kHighestPeak)) / peaks[c]));
+    scales[c] = to_bfloat16(std::min(1.0F, kHighestPeak / peaks[c]));
   }
   return scales;
 }

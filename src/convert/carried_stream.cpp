@@ -5,7 +5,6 @@
 
 #include "convert/norms.hpp"
 #include "convert/tables.hpp"
-#include "convert/tune.hpp"
 
 namespace dyt::converter {
 namespace {
@@ -32,7 +31,7 @@ Matrix as_column(const Vector& values) { return Matrix::of_row(values).transpose
 // average that out. These steps of the golden ratio cover the range evenly.
 float dither(Index channel) {
   constexpr double step = 0.6180339887498949;
-  return static_cast<float>(1 + tune("DITHER", kDither) * std::fmod(static_cast<double>(channel) * step, 1));
+  return static_cast<float>(1 + kDither * std::fmod(static_cast<double>(channel) * step, 1));
 }
 
 }  // namespace
@@ -72,7 +71,8 @@ void CarriedStreamFit::enter(Passes& passes, const Stop& stop) {
     result_.decode = basis_.decode;
     x_ = algebra.product(x_, transpose(basis_.encode));
   }
-  result_.entrance = slope_ = slope_for(precision_.flatness * take_apart(norm).spread, sigmas, importance_);
+  result_.entrance = slope_ =
+      slope_for(precision_.flatness * take_apart(norm).spread, sigmas, importance_);
   algebra.for_rows(x_.rows(), [&](Index i) { shift(x_[i], offset_for(slope_, sigmas[i])); });
 }
 
@@ -86,7 +86,7 @@ void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
   const bool is_relative = refits_ && has_offset(stage_);
   Regression regression(work_, stop, writers.inputs(), writers.added_count(),
                         is_relative ? without_massive_tokens(importance_, sigmas) : importance_);
-  if (refits_ && tune("WRITERS", 1) > 0) writers.add(regression.fit(missing_signal(original(passes, stop), sigmas)), x_);
+  if (refits_) writers.add(regression.fit(missing_signal(original(passes, stop), sigmas)), x_);
   if (!has_offset(stage_)) {
     const float usual = usual_size(sigmas, importance_);
     slope_.alpha = to_bfloat16(1 / (kStraightFlatness * usual));
@@ -133,11 +133,6 @@ void CarriedStreamFit::fit_offsets(Writers& writers, Regression& regression, con
   Vector missing = offsets_for(work_.algebra, slope_, parts.signals, parts.sigmas);
   add_scaled(missing, parts.offsets, -1);
   writers.add_to_all_channels(regression.fit(as_column(missing), kOffsetRounding), x_);
-  if (tune("V", 0) > 0) {
-    Vector e(missing.size()); double o = 0;
-    for (Index i = 0; i < x_.rows(); ++i) { const float k = dot(x_[i], basis_.meter); e[i] = (k - parts.offsets[i] - missing[i]) / offset_to_divide(slope_, 1); o += k * k; }
-    std::fprintf(stderr, "[%zu flat %.0f shift %.2f gain %.3f offset %.1f] ", stage_, 1 / slope_.alpha / parts.spread, slope_.shift, std::sqrt(mean_square(e)), std::sqrt(o / x_.rows()) / parts.spread);
-  }
 }
 
 // Attention does not see the offset, but the next alpha multiplies it. So alpha decides how much of
@@ -169,7 +164,7 @@ void CarriedStreamFit::fit_alpha(const Writers& writers, Regression& regression,
 void CarriedStreamFit::disturb(const Stop& stop) {
   if (stream_.is_post_norm || is_last_stage()) return;
   if (widening_writer(stream_.stages[stage_ + 1]) == nullptr) return;
-  std::normal_distribution<float> noise(0, offset_to_divide(slope_, static_cast<float>(tune("NOISE", kDisturbance))));
+  std::normal_distribution<float> noise(0, offset_to_divide(slope_, kDisturbance));
   const Index length = run_length(stop);
   for (Index i = stop.first_rows; i < x_.rows(); ++i) {
     if (i / length % 2 == 1) shift(x_[i], noise(work_.random));
@@ -190,19 +185,19 @@ StreamFit::Output CarriedStreamFit::replace(Passes& passes, const Stop& stop) {
   const Matrix y = output_of(algebra, layer, Squash::tanh, x_);
   const Affine bare = to_bare(layer);
   Affine to_normalised = algebra.compose({basis_.decode, Vector(stream_.width)}, bare);
-  const graph::Writer* next = is_last_stage() ? nullptr : widening_writer(stream_.stages[stage_ + 1]);
+  const graph::Writer* next =
+      is_last_stage() ? nullptr : widening_writer(stream_.stages[stage_ + 1]);
   if (next != nullptr && next->block && next->block->norm == stop.norm) {
     const Affine to_offset = algebra.compose({Matrix::of_row(basis_.meter), Vector(1)}, bare);
     const bool has_probes = next->block->up && !stream_.is_post_norm;
     neurons_.emplace(work_, *next->block, y, to_offset, to_normalised, has_probes);
   }
   refits_ = refits_ || has_drifted(passes, stop, to_normalised, y);
-  if (refits_ && tune("READERS", 1) > 0) {
+  if (refits_) {
     const Matrix wanted = original(passes, stop).copy();
     normalise(algebra, norm, wanted);
     refit_estimate(work_, stop, to_normalised, y, wanted, importance_);
   }
-  if (tune("V", 0) > 0) has_drifted(passes, stop, to_normalised, y);
   const Affine estimate = with_affine(to_normalised, norm);
   work_.add_result(stop.norm, layer);
 
@@ -260,8 +255,8 @@ Affine CarriedStreamFit::to_bare(const Dyt& layer) const {
   for (Index c = 0; c < stream_.width; ++c) {
     const double weight = layer.weight[c];
     bare.weight[c][c] = static_cast<float>(slope_.gain / weight);
-    bare.bias[c] = static_cast<float>(
-        -slope_.gain * (layer.bias[c] / weight + std::tanh(double{slope_.shift})));
+    bare.bias[c] = static_cast<float>(-slope_.gain *
+                                      (layer.bias[c] / weight + std::tanh(double{slope_.shift})));
   }
   return bare;
 }
@@ -278,8 +273,7 @@ bool CarriedStreamFit::has_drifted(Passes& passes, const Stop& stop, const Affin
     total += importance_[i] * mean_square(errors[i]);
     weights += importance_[i];
   }
-  if (tune("V", 0) > 0) std::fprintf(stderr, "n %.3f%s", std::sqrt(total / weights), refits_ || stage_ % 2 ? "\n" : " ");
-  return total > std::pow(tune("DRIFT", kDrift), 2) * weights;
+  return total > kDrift * kDrift * weights;
 }
 
 void CarriedStreamFit::after_readers() {

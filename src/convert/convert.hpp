@@ -21,7 +21,7 @@ enum class Method : std::uint8_t {
 
 struct Options {
   Method method = Method::curve;
-  Squash squash = Squash::tanh;                  // The carrier needs tanh.
+  Squash squash = Squash::tanh;                   // The carrier needs tanh.
   std::optional<dyt_dtype> dtype = std::nullopt;  // the one to tune for; none suits them all
   // For curves. Without it no linear layer changes, which takes any model.
   bool uses_streams = true;

@@ -3,16 +3,10 @@
 #include "convert/curves.hpp"
 #include "convert/norms.hpp"
 #include "convert/refit.hpp"
-#include "convert/tables.hpp"
-#include "convert/tune.hpp"
 
 namespace dyt::converter {
 
-void CurveStream::enter(Passes& passes, const Stop& stop) {
-  x_ = work_.input(passes, stop);
-  const Norm& norm = work_.norm(stop.norm);
-  if (stream_.is_post_norm && !norm.is_kept && tune("TABLES", 1) > 0) normalise_tables(work_, passes, stream_, norm, x_);
-}
+void CurveStream::enter(Passes& passes, const Stop& stop) { x_ = work_.input(passes, stop); }
 
 void CurveStream::write(Passes& passes, const Stop& stop) {
   const Norm& norm = work_.norm(stop.norm);
@@ -36,7 +30,7 @@ StreamFit::Output CurveStream::replace(Passes& passes, const Stop& stop) {
   if (norm.is_kept) {
     y = output_of(algebra, norm, x_);
   } else {
-    CurveFit fit(work_, norm, tune("SHRINK", 0) > 0);
+    CurveFit fit(work_, norm, stream_.is_post_norm ? Fitting::flat : fitting_for(work_.options));
     fit.add(x_, original(passes, stop));
     Dyt layer = fit.layer();
     y = output_of(algebra, layer, work_.options.squash, x_);
@@ -46,7 +40,8 @@ StreamFit::Output CurveStream::replace(Passes& passes, const Stop& stop) {
   if (is_last_stage() && stop.norm == stage().norms.back().module) return {y, std::nullopt};
 
   Affine estimate{Matrix::diagonal(Vector(stream_.width, 1)), Vector(stream_.width)};
-  refit_estimate(work_, stop, estimate, y, output_of(algebra, norm, original(passes, stop)), importance_);
+  refit_estimate(work_, stop, estimate, y, output_of(algebra, norm, original(passes, stop)),
+                 importance_);
   return {algebra.map(estimate, y), estimate};
 }
 

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "convert/norms.hpp"
-#include "convert/tune.hpp"
 
 namespace dyt::converter {
 namespace {
@@ -15,29 +14,31 @@ constexpr double kSaturated = 3;
 constexpr double kGrowth = 1.25;
 // As in fit.h's fit: in square roots of the width, the most that a channel's bias may cancel.
 constexpr double kLargestOffset = 4;
+constexpr float kFlattening = 0.3F;
 
 }  // namespace
 
-CurveFit::CurveFit(Work& work, const Norm& norm, bool shrinks)
+CurveFit::CurveFit(Work& work, const Norm& norm, Fitting fitting)
     : work_(work),
       norm_(norm),
-      shrinks_(shrinks),
+      fitting_(fitting),
       curve_(norm.is_centred ? dyt::Norm::layernorm : dyt::Norm::rmsnorm, std::ssize(norm.weight),
-             norm.eps, shrinks ? 0 : kSaturated) {}
+             norm.eps, fitting == Fitting::moments ? kSaturated : 0) {}
 
 void CurveFit::add(const Matrix& x, const Matrix& original) {
   curve_.add({x.rows(), x.columns()}, {x.data(), x.stride()},
              {.original = Input(original.data(), original.stride()),
               .executor = work_.algebra.executor()});
-  if (shrinks_) normalise(work_.algebra, norm_, rows_.emplace_back(x, original.copy()).second);
+  if (fitting_ == Fitting::moments) return;
+  normalise(work_.algebra, norm_, rows_.emplace_back(x, original.copy()).second);
 }
 
 Dyt CurveFit::layer() const {
   const LayerFit fit = curve_.fit_layer(work_.options.squash, true, work_.algebra.executor());
   Dyt bare{static_cast<float>(fit.alpha), 0, Vector(fit.weight.begin(), fit.weight.end()),
            Vector(fit.bias.begin(), fit.bias.end())};
-  bare.alpha *= static_cast<float>(tune("ALPHA", 1));
-  if (shrinks_) fit_by_least_squares(bare);
+  if (fitting_ == Fitting::flat) bare.alpha *= kFlattening;
+  if (fitting_ != Fitting::moments) fit_by_least_squares(bare);
   return with_affine(std::move(bare), norm_);
 }
 
@@ -63,7 +64,8 @@ void CurveFit::fit_by_least_squares(Dyt& bare) const {
   for (std::size_t c = 0; c < channels.size(); ++c) {
     const double t = channels[c].t / count;
     const double y = channels[c].y / count;
-    const double slope = (channels[c].ty / count - t * y) / (channels[c].tt / count - t * t + 1e-12);
+    const double slope =
+        (channels[c].ty / count - t * y) / (channels[c].tt / count - t * t + 1e-12);
     const double largest = kLargestOffset * std::sqrt(channels.size()) / std::abs(t);
     bare.weight[c] = static_cast<float>(std::clamp(slope, -largest, largest));
     bare.bias[c] = static_cast<float>(y - bare.weight[c] * t);
@@ -74,7 +76,7 @@ void LoneNorms::visit(Passes& passes, const Stop& stop) {
   if (open_.contains(stop.norm)) {
     repeated_.insert(stop.norm);
   } else {
-    open_.emplace(stop.norm, CurveFit(work_, work_.norm(stop.norm), work_.options.shrinks));
+    open_.emplace(stop.norm, CurveFit(work_, work_.norm(stop.norm), fitting_for(work_.options)));
   }
   Progress& progress = open_.at(stop.norm);
   if (stop.rows > 0) {

@@ -9,10 +9,21 @@
 
 namespace dyt::converter {
 
+enum class Fitting : std::uint8_t {
+  moments,        // Each channel gets the mean and the variance of the norm's output.
+  least_squares,  // See Options::shrinks.
+  // The same, on a straighter curve. In a post-norm stream the shortcut passes through every DyT,
+  // and no reader can take the bend out of that.
+  flat,
+};
+
+inline Fitting fitting_for(const Options& options) {
+  return options.shrinks ? Fitting::least_squares : Fitting::moments;
+}
+
 class CurveFit {
  public:
-  // See Options::shrinks.
-  CurveFit(Work& work, const Norm& norm, bool shrinks);
+  CurveFit(Work& work, const Norm& norm, Fitting fitting);
 
   void add(const Matrix& x, const Matrix& original);
   [[nodiscard]] Dyt layer() const;
@@ -22,7 +33,7 @@ class CurveFit {
 
   Work& work_;
   const Norm& norm_;
-  bool shrinks_;
+  Fitting fitting_;
   Curve curve_;
   std::vector<std::pair<Matrix, Matrix>> rows_;  // for least squares: x, and the norm's output
 };

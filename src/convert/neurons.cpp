@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "convert/tune.hpp"
-
 namespace dyt::converter {
 namespace {
 
@@ -31,7 +29,7 @@ constexpr float kUpScale = 64;
 constexpr Index kTokensForDirections = 4096;
 
 Index probe_count(const graph::Linear& first) {
-  const Index added = std::min(first.outputs / static_cast<Index>(tune("PER", kNeuronsForEachAdded)), kMostAdded) / 8 * 8;
+  const Index added = std::min(first.outputs / kNeuronsForEachAdded, kMostAdded) / 8 * 8;
   return std::min(std::max(added - kHingeCount, kHingeCount), first.inputs);
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "convert/tune.hpp"
 #include "dyt/carrier.h"
 #include "dyt/layer.hpp"
 
@@ -23,7 +22,9 @@ constexpr float kHeadroom = 1.5F;
 
 float newton_offset(const Slope& slope, ConstRow signal, float sigma, Row scratch) {
   const float wanted = dot(signal, signal) / sigma / slope.gain;
-  const auto point_for = [&](float each) { return slope.alpha * offset_for(slope, each) + slope.shift; };
+  const auto point_for = [&](float each) {
+    return slope.alpha * offset_for(slope, each) + slope.shift;
+  };
   const float lowest = point_for(0);
   float point = point_for(sigma);
   for (int step = 0; step < kMostNewtonSteps; ++step) {
@@ -46,15 +47,15 @@ float newton_offset(const Slope& slope, ConstRow signal, float sigma, Row scratc
 }  // namespace
 
 Precision precision_for(std::optional<dyt_dtype> dtype) {
-  if (!dtype) return {static_cast<float>(tune("FLAT", 40)), static_cast<float>(tune("SLACK", 2.5))};
+  if (!dtype) return {40, 2.5F};
   if (*dtype == DYT_BFLOAT16) return {32, 2};
   return {64, 4};
 }
 
 Slope slope_for(float span, const Vector& sigmas, const Vector& weights) {
   const float usual = usual_size(sigmas, weights);
-  const float needed = std::acosh(std::sqrt(static_cast<float>(tune("HEAD", kHeadroom)) * usual / quantile(sigmas, kSmallestShare)));
-  const float shift = to_bfloat16(std::clamp(needed, static_cast<float>(tune("SHIFT", kLeastShift)), kMostShift));
+  const float needed = std::acosh(std::sqrt(kHeadroom * usual / quantile(sigmas, kSmallestShare)));
+  const float shift = to_bfloat16(std::clamp(needed, kLeastShift, kMostShift));
   const float alpha = to_bfloat16(1 / span);
   const float gain = to_bfloat16(std::pow(std::cosh(shift), 2) / (alpha * usual));
   if (!std::isnormal(alpha * gain)) throw Unsuitable("its activations are huge, or all zero");

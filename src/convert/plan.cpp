@@ -14,9 +14,8 @@ constexpr Index kTokensForCurves = 2048;
 using NormsByModule = std::map<ModuleId, const Norm*>;
 
 bool is_kept(const graph::Stage& stage, const NormsByModule& norms) {
-  return std::ranges::any_of(stage.norms, [&](const graph::StreamNorm& each) {
-    return norms.at(each.module)->is_kept;
-  });
+  return std::ranges::any_of(
+      stage.norms, [&](const graph::StreamNorm& each) { return norms.at(each.module)->is_kept; });
 }
 
 // A kept post-norm needs its input free of any offset, so one stream ends before it, and another
@@ -104,8 +103,8 @@ std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Nor
 
   graph::Streams found = graph::find_streams(graph, modules);
   std::erase_if(found.streams, [&](const graph::Stream& stream) {
-    return std::ranges::all_of(stream.stages,
-                               [&](const graph::Stage& stage) { return is_kept(stage, by_module); });
+    return std::ranges::all_of(
+        stream.stages, [&](const graph::Stage& stage) { return is_kept(stage, by_module); });
   });
   if (!carries) return found.streams;
 
@@ -116,8 +115,8 @@ std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Nor
   }
   std::vector<graph::Stream> streams;
   for (graph::Stream& stream : found.streams) {
-    for (graph::Stream& part : stream.is_post_norm ? between_kept_norms(stream, by_module)
-                                                   : std::vector{stream}) {
+    for (graph::Stream& part :
+         stream.is_post_norm ? between_kept_norms(stream, by_module) : std::vector{stream}) {
       check_for_carrier(graph, part, by_module);
       streams.push_back(std::move(part));
     }

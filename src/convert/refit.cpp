@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "convert/tune.hpp"
-
 namespace dyt::converter {
 namespace {
 
@@ -25,7 +23,8 @@ Vector importance(Passes& passes, const Stop& stop) {
     return weights;
   }
   for (float& weight : weights) {
-    weight = static_cast<float>(std::clamp(weight / mean, tune("WLOW", kLeastWeightOfAToken), tune("WMOST", kMostWeightOfAToken)));
+    weight =
+        static_cast<float>(std::clamp(weight / mean, kLeastWeightOfAToken, kMostWeightOfAToken));
   }
   return weights;
 }
@@ -117,8 +116,8 @@ void Writers::store() {
   }
 }
 
-void refit_estimate(Work& work, const Stop& stop, Affine& estimate, const Matrix& y, const Matrix& wanted,
-                    Vector weights) {
+void refit_estimate(Work& work, const Stop& stop, Affine& estimate, const Matrix& y,
+                    const Matrix& wanted, Vector weights) {
   wanted.scale(-1);
   work.algebra.add_map(estimate, y, wanted);
   wanted.scale(-1);

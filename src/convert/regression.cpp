@@ -5,8 +5,6 @@
 #include <limits>
 #include <numeric>
 
-#include "convert/tune.hpp"
-
 namespace dyt::converter {
 namespace {
 
@@ -198,7 +196,6 @@ Affine Regression::solve(const Matrix& targets, float noise) {
       strength = choose_strength(right, held_out, noise);
     }
   }
-  if (tune("V", 0) > 1) std::fprintf(stderr, "<%ldx%ld %.2g> ", features_.columns(), targets.columns(), strength);
   const std::optional<Matrix> solution = ridge(true, right, strength, noise);
   if (!solution) throw Unsuitable("its activations are NaN, infinite or huge on these batches");
   Affine map = as_map(*solution);

@@ -52,7 +52,8 @@ std::vector<Survey> survey(Work& work, const std::vector<graph::Stream>& streams
       surveys[s].moments = Matrix::zeros(width, width);
       surveys[s].normalised_moments = Matrix::zeros(width, width);
     }
-    for (Index i = 0; i < count; ++i) stages[streams[s].stages[i].norms[0].module] = {&surveys[s], i};
+    for (Index i = 0; i < count; ++i)
+      stages[streams[s].stages[i].norms[0].module] = {&surveys[s], i};
   }
 
   const std::unique_ptr<Passes> passes = work.model.start(Batches::few, {});

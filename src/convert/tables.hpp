@@ -1,4 +1,4 @@
-// The lookup tables whose rows add up to the start of a stream.
+// Lets the start of a stream look each token's sigma up, beside its rows in the model's tables.
 #pragma once
 
 #include <vector>
@@ -11,10 +11,5 @@ namespace dyt::converter {
 // of the rows that were looked up. `sigmas` are its own, and become what those numbers give.
 std::vector<Vector> squares_of_rows(Work& work, Passes& passes, const graph::Stream& stream,
                                     const Norm& norm, const Matrix& x, Vector& sigmas);
-
-// Rewrites the tables so that their sum is as near to usual * norm(x) as a sum can be, and puts
-// that sum into `x`. It does nothing if a table is tied, since the output layer would change too.
-void normalise_tables(Work& work, Passes& passes, const graph::Stream& stream, const Norm& norm,
-                      const Matrix& x);
 
 }  // namespace dyt::converter

@@ -63,7 +63,10 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--output", type=Path, help="keep the converted model in this folder")
     given = sys.argv[1:] if "--" in sys.argv else [*sys.argv[1:], "--"]
-    arguments, options = parser.parse_args(given[: given.index("--")]), given[given.index("--") + 1 :]
+    arguments, options = (
+        parser.parse_args(given[: given.index("--")]),
+        given[given.index("--") + 1 :],
+    )
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.output or Path(scratch, "model")

@@ -20,7 +20,8 @@ double measured_slope(const carrier::Layer& layer, double offset) {
 }
 
 TEST(Carrier, AnOffsetMakesTheSlopeOneOverSigma) {
-  for (const carrier::Layer& layer : {carrier::Layer{0.01, 80, 1}, carrier::Layer{0.002, 2300, 2}}) {
+  for (const carrier::Layer& layer :
+       {carrier::Layer{0.01, 80, 1}, carrier::Layer{0.002, 2300, 2}}) {
     const std::vector sigmas{1.5, 3.0, 10.0, 900.0};
     const std::vector offsets = carrier::offsets(layer, sigmas);
     for (std::size_t i = 0; i < sigmas.size(); ++i) {

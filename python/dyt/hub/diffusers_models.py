@@ -11,8 +11,8 @@ from torch import nn
 from dyt.hub.checkpoint import Checkpoint, Stored, library
 from dyt.hub.description import (
     ADVICE,
-    LOAD_IT,
     DIFFUSERS_GUARD,
+    LOAD_IT,
     describe,
     holds_record,
     put_record,

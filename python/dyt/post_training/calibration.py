@@ -251,7 +251,9 @@ class Calibration:
             self._original.restore()
             carried.restore()
         else:
-            _log.info("the carrier's held-out error is %.3g, and the curves' %.3g", sum(ours), theirs)
+            _log.info(
+                "the carrier's held-out error is %.3g, and the curves' %.3g", sum(ours), theirs
+            )
 
     @contextlib.contextmanager
     def _as_original(self) -> Iterator[None]:

@@ -229,7 +229,9 @@ def unguard(model: nn.Module) -> None:
         for table in hook_tables(module):
             for key, hook in list(table.items()):
                 hook = getattr(hook, "hook", hook)  # load_state_dict wraps its hooks
-                if hook in (leave, check_arguments) or isinstance(getattr(hook, "__self__", hook), _OURS):
+                if hook in (leave, check_arguments) or isinstance(
+                    getattr(hook, "__self__", hook), _OURS
+                ):
                     del table[key]
 
 

@@ -86,7 +86,9 @@ def test_a_carried_folder_gets_its_norms_back(name):
     "use",
     [
         lambda model: model.bfloat16(),
-        lambda model: model.load_state_dict({k: x.bfloat16() for k, x in model.state_dict().items()}),
+        lambda model: model.load_state_dict(
+            {k: x.bfloat16() for k, x in model.state_dict().items()}
+        ),
         lambda model: model.resize_token_embeddings(200),
         lambda model: model(inputs_embeds=model.get_input_embeddings().weight[None, :3]),
     ],

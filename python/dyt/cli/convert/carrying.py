@@ -24,7 +24,9 @@ _FEWEST_BATCHES = 3
 _BATCH = 4  # rows of the model's own text
 
 
-def fitted_batches(dataset: Dataset, seed: int, tokens: int, own_text: OwnText | None) -> list[Batch]:
+def fitted_batches(
+    dataset: Dataset, seed: int, tokens: int, own_text: OwnText | None
+) -> list[Batch]:
     if dataset.task.processing.modality != "text":
         return list(itertools.islice(dataset.epoch(seed), MAX_BATCHES))
     tokens = min(tokens, _MAX_TOKENS)

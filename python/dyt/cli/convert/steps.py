@@ -93,7 +93,9 @@ class Conversion:
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         method = "curve" if wants_curves else request.method
         try:
-            self._may_carry, self._tokens = outlook(self.original, self._example, request.keep, method)
+            self._may_carry, self._tokens = outlook(
+                self.original, self._example, request.keep, method
+            )
         except ValueError as error:
             raise CommandError(str(error)) from None
         self.quality: dict[str, Quality] = {}

@@ -149,7 +149,9 @@ def _read_without(
 ) -> None:
     """They were given scale * x + constant, and from now on will be given x."""
     for weights in readers:
-        model.get_parameter(str(weights["bias"])).add_(matrix_of(model, weights).double() @ constant)
+        model.get_parameter(str(weights["bias"])).add_(
+            matrix_of(model, weights).double() @ constant
+        )
         matrix_of(model, weights).mul_(scale)
 
 
