@@ -36,6 +36,7 @@ nav:
       - reference/command-line.md
       - reference/layer.md
       - reference/recipes.md
+      - reference/converter.md
       - reference/stored-formats.md
       - reference/architecture.md
   - Measurements:

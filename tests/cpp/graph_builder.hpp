@@ -18,6 +18,8 @@ class Builder {
   Graph graph{{Module{}}, {}, {Call{}}, {}};
   std::vector<ModuleId> norms;
 
+  explicit Builder(std::int64_t width = kWidth) : width_(width) {}
+
   ModuleId module(const std::string& name) const {
     ModuleId id = 0;
     while (graph.modules.at(id).name != name) ++id;
@@ -93,10 +95,10 @@ class Builder {
   }
 
  private:
-  static Edge edge_from(NodeId source) {
+  [[nodiscard]] Edge edge_from(NodeId source) const {
     Edge edge;
     edge.source = source;
-    edge.shape = {2, 3, kWidth};
+    edge.shape = {2, 3, width_};
     return edge;
   }
 
@@ -105,7 +107,7 @@ class Builder {
     auto& all = graph.parameters;
     while (std::cmp_less(id, all.size()) && all[id].module != module(name)) ++id;
     if (std::cmp_equal(id, all.size())) {
-      all.push_back({name + ".weight", module(name), {kWidth, kWidth}, {kWidth, 1}});
+      all.push_back({name + ".weight", module(name), {width_, width_}, {width_, 1}});
     }
     Edge edge = edge_from(apply(Op::constant, "constant", {}));
     edge.shape = all[id].shape;
@@ -118,6 +120,7 @@ class Builder {
     return static_cast<NodeId>(graph.nodes.size() - 1);
   }
 
+  std::int64_t width_;
   CallId call_ = 0;
 };
 

@@ -1,6 +1,6 @@
 """Lets a model that `dyt.convert` changed load the state dict of one that was calibrated.
 
-`dyt.calibrate` also takes query/key norms and stems, and may give the streams a carried scale.
+`dyt.calibrate` also takes query/key norms and stems, adds biases, and may carry a scale.
 A stored model may also have an embedding scale where this one has none.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dyt.analysis.products import takes_bias
 from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.description import KEY, Record, validate
 from dyt.hub.restoration import Restoration, add_record_hook, infer, located
@@ -48,8 +49,10 @@ def _add_stored_layers(
     record = infer(model, shapes, *squashes)
     tables = {name: model.get_submodule(name) for name in record["embedding_scales"]}
     scales = {name: 1.0 for name, table in tables.items() if not hasattr(table, ATTRIBUTE)}
-    if record["layers"] or scales:
-        Restoration(model, record | {"embedding_scales": scales})
+    linears = (name for name, m in model.named_modules() if takes_bias(m) and m.bias is None)
+    biases = [name for name in linears if f"{name}.bias" in shapes]
+    if record["layers"] or scales or biases:
+        Restoration(model, record | {"embedding_scales": scales, "added_biases": biases})
 
 
 def _with_carried_scale(model: nn.Module, record: Record | None) -> Restoration:

@@ -135,14 +135,16 @@ def attach(
     """
     owned: dict[nn.Module, Layout] = {}
     for stream in layout["streams"]:
-        _attach_stream(model, stream, [originals[name] for name in stream["norms"]])
         owner = _owner(model, stream) if "form" in stream else part
+        _attach_stream(model, stream, [originals[name] for name in stream["norms"]], owner)
         own = owned.setdefault(model.get_submodule(owner), layout | {"streams": []})
         own["streams"].append(renamed_stream(stream, lambda x, at=owner: _inside(at, x)))
     return owned
 
 
-def _attach_stream(model: nn.Module, stream: StreamLayout, norms: list[nn.Module]) -> None:
+def _attach_stream(
+    model: nn.Module, stream: StreamLayout, norms: list[nn.Module], owner: str
+) -> None:
     first, last = (model.get_submodule(stream["norms"][place]) for place in (0, -1))
     assert isinstance(first, DyT)
     like = first.get_parameter("weight").detach()
@@ -152,6 +154,7 @@ def _attach_stream(model: nn.Module, stream: StreamLayout, norms: list[nn.Module
         tables = list(map(model.get_submodule, stream["tables"]))
         entrance = StreamEntrance(first, stream["centred"], stream["eps"], tables)
         block.register_forward_pre_hook(entrance, with_kwargs=True)
+        model.get_submodule(owner).register_forward_pre_hook(entrance.forget)
         for table in tables:
             table.register_forward_hook(entrance.look_up, with_kwargs=True)
     elif block is not first:

@@ -32,6 +32,13 @@ class StreamEntrance:
         self.lookups: dict[int, tuple[Tensor, bool]] = {}  # and whether each was being traced
         self.are_tables_trusted = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"lookups": {}}  # They would tell of the last text.
+
+    def forget(self, *_: object) -> None:
+        """The model's pre-hook. Rows that were looked up outside it may have been changed since."""
+        self.lookups = {}
+
     def look_up(self, table: nn.Module, args: Any, kwargs: Any, _: object) -> None:
         """A table's forward hook. It runs the table once more, on the rows in the basis."""
         if table not in self.tables:
@@ -40,7 +47,9 @@ class StreamEntrance:
         rows = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")
         if len(rows) != len(table.weight):  # type: ignore[arg-type]
             return
-        if type(table) is nn.Embedding:
+        if self.lookups.get(number, (None, False))[1]:  # as GPT-2 does for token types
+            self.lookups[len(self.tables)] = self.lookups[number]  # One too many, so it measures.
+        elif type(table) is nn.Embedding:
             self.lookups[number] = (
                 nn.functional.embedding(*args, *kwargs.values(), rows),
                 _is_traced(),

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 
 import pytest
 import torch
@@ -105,7 +106,7 @@ def test_with_ids_no_reduction_is_left(family):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             name = func.__name__
             if args and getattr(args[0], "shape", ())[-1:] == (64,):
-                assert not name.startswith(("mean", "sum", "var", "std")) and "norm" not in name
+                assert not re.match("mean|sum|var|std|.*norm", name)
             return func(*args, **(kwargs or {}))
 
     model, ids = converted(family), batches(family, 1)[0]["input_ids"]

@@ -110,7 +110,7 @@ def test_an_encoder_loads_without_its_decoder(tmp_path):
 def test_with_its_norms_back_it_saves_and_loads(tmp_path):
     (model := dyt.restore_norms(converted("llama"))).save_pretrained(tmp_path)
     assert torch.equal(outputs(dyt.from_pretrained(tmp_path), BATCH), outputs(model, BATCH))
-    with pytest.raises(ValueError, match="dyt.from_pretrained") as raised:
+    with pytest.raises(ValueError, match=r"dyt\.from_pretrained") as raised:
         transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     assert "has DyT layers" not in str(raised.value)
 
@@ -121,3 +121,27 @@ def test_a_kept_post_norm_stays_between_two_streams(tmp_path):
     model = dyt.from_pretrained(tmp_path)
     assert type(model.encoder.layer[1].attention.output.LayerNorm) is torch.nn.LayerNorm
     assert error(model, "bert") < 0.08
+
+
+class Prompted(torch.nn.Module):
+    """Looks its embeddings up, and changes them before the model sees them."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        embedded = 1.4 * self.model.get_input_embeddings()(ids)
+        return self.model(inputs_embeds=embedded, use_cache=False).logits
+
+
+class WithTypes(Prompted):
+    def forward(self, ids):
+        return self.model(ids, token_type_ids=ids.flip(1), use_cache=False).logits
+
+
+@pytest.mark.parametrize("wrapper", [Prompted, WithTypes])
+@torch.no_grad()
+def test_an_exported_program_measures_what_is_not_the_plain_sum_of_its_rows(wrapper):
+    model, ids = wrapper(converted("gpt2")), BATCH["input_ids"]
+    assert difference(torch.export.export(model, (ids,)).module()(ids), model(ids)) < 1e-3

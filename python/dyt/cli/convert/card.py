@@ -38,8 +38,7 @@ The column "{saved}" is this model.
 """
 _CARRIED = """
 
-It is for inference, in {dtype} or a more precise type. To train or edit it, call
-`dyt.restore_norms`."""
+It is for inference. To train or edit it, call `dyt.restore_norms`."""
 _INT8 = """
 
 It was trained for `dyt export --int8`, which takes its scales from `int8.json`. The folder holds
@@ -59,9 +58,7 @@ def model_card(record: dict[str, Any], title: str, *, is_embedder: bool, has_pic
         kept=len(record["kept"]),
         version=record["versions"]["dyt"],
         steps=sum(run["steps"] or 0 for run in (*record["earlier"], record)),
-        limits=_CARRIED.format(**record)
-        if record["method"] == "carrier"
-        else _INT8 * record["int8"],
+        limits=_CARRIED if record["method"] == "carrier" else _INT8 * record["int8"],
         saved=STAGES[record["saved"]],
         table=quality_table(record["quality"]).markdown(),
         reason=re.sub(r"[^\w\s.,:;%'\"-]", r"\\\g<0>", record["reason"]),  # It may quote a prompt.

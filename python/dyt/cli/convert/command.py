@@ -17,7 +17,7 @@ from dyt.report.tables import STAGES, quality_table, timing_table
 
 _FOR_INT8 = "Saved the model that was prepared for int8. The verdict is on its simulated rounding."
 _CARRIED = (
-    "It is for inference in {}, and its file is {:,.0f} MB larger than the original's in float32. "
+    "It is for inference, and its file is {:,.0f} MB larger than the original's in float32. "
     "To train or edit it, call dyt.restore_norms."
 )
 
@@ -57,15 +57,15 @@ def convert(
     method: Annotated[
         Literal["auto", "carrier", "curve"],
         typer.Option(
-            help="carrier loses little, takes pre-norm models, and gives a model for inference. "
-            "curve takes any model, and needs distilling. auto keeps the closer one."
+            help="carrier loses little, and gives a model for inference. curve takes any model, "
+            "and needs distilling. auto gives a post-norm model curves, and another the closer one."
         ),
     ] = "auto",
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
         typer.Option(
-            help="The narrowest type that the result has to run in: float32 by default. Quality "
-            "is measured in it; the folder holds float32."
+            help="The type to tune for, and to measure quality in. By default the result suits "
+            "all three, and is measured in float32. The folder holds float32."
         ),
     ] = None,
     int8: Annotated[
@@ -140,7 +140,7 @@ def _what_was_made(record: dict[str, Any]) -> list[str]:
         _FOR_INT8 if record["int8"] else saved,
     ]
     if record["method"] == "carrier":
-        lines.append(_CARRIED.format(record["dtype"], record["added_bytes"] / 1e6))
+        lines.append(_CARRIED.format(record["added_bytes"] / 1e6))
     return lines
 
 

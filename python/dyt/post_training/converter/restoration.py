@@ -119,7 +119,7 @@ def _restore(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Module]:
 
 
 def _restore_post_norm(model: nn.Module, stream: StreamLayout) -> dict[str, nn.Module]:
-    """With no offset, a DyT gave the next stage's scales times its norm's output, and a constant."""
+    """With no offset, a DyT gave its norm's output times the next stage's scales, plus a bias."""
     basis: Any = model.get_submodule(f"{stream['norms'][0]}.{BASIS}")
     writers, readers = iter(stream["writers"]), iter(stream["readers"])
     scales = basis.scales.double()
