@@ -16,7 +16,8 @@ constexpr float kShortStep = 0.03F;  // After one like this, the error is a thou
 // The steepest slope is cosh(shift)^2 times the usual one, and has to serve the smallest sigmas. A
 // higher shift than they need would cost bits in a runtime that rounds the tanh's output.
 constexpr float kLeastShift = 1;
-constexpr float kMostShift = 2;
+// A smaller token would be lost in the rounding of its own offset, in 16 bits.
+constexpr float kSmallestServed = 0.2F;
 constexpr double kSmallestShare = 0.002;
 constexpr float kHeadroom = 1.5F;
 
@@ -54,8 +55,11 @@ Precision precision_for(std::optional<dyt_dtype> dtype) {
 
 Slope slope_for(float span, const Vector& sigmas, const Vector& weights) {
   const float usual = usual_size(sigmas, weights);
-  const float needed = std::acosh(std::sqrt(kHeadroom * usual / quantile(sigmas, kSmallestShare)));
-  const float shift = to_bfloat16(std::clamp(needed, kLeastShift, kMostShift));
+  Vector served = sigmas;
+  std::erase_if(served, [&](float sigma) { return sigma < kSmallestServed * usual; });
+  const float smallest = quantile(served, kSmallestShare);
+  const float needed = std::acosh(std::sqrt(std::max(kHeadroom * usual / smallest, 1.0F)));
+  const float shift = to_bfloat16(std::max(needed, kLeastShift));
   const float alpha = to_bfloat16(1 / span);
   const float gain = to_bfloat16(std::pow(std::cosh(shift), 2) / (alpha * usual));
   if (!std::isnormal(alpha * gain)) throw Unsuitable("its activations are huge, or all zero");

@@ -9,7 +9,10 @@ constexpr Index kNarrowestWidth = 4;
 // For each channel of the stream, in which a feed-forward block has about four neurons.
 constexpr Index kTokensForOffsets = 6;
 constexpr Index kTokensForRefits = 48;
+// In all. Curves leave larger errors, so their refits gain from more than a narrow stream needs.
 constexpr Index kTokensForCurves = 2048;
+constexpr Index kTokensForRefittedCurves = 40'000;
+constexpr Index kNarrowestTrained = 256;  // Anything narrower is a toy, and should be quick.
 
 using NormsByModule = std::map<ModuleId, const Norm*>;
 
@@ -86,7 +89,9 @@ Index tokens_wanted(const std::vector<graph::Stream>& streams, Method method) {
   }
   Index width = 0;
   for (const graph::Stream& stream : streams) width = std::max(width, stream.width);
-  return std::max(kTokensForRefits * width, kTokensForCurves);
+  const bool takes_more = method == Method::curve && width >= kNarrowestTrained;
+  return std::max(kTokensForRefits * width,
+                  takes_more ? kTokensForRefittedCurves : kTokensForCurves);
 }
 
 std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Norm>& norms,

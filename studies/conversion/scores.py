@@ -71,7 +71,8 @@ def language(original: Any, converted: Any, arguments: Namespace) -> Scored:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     limit = original.config.max_position_embeddings
     texts = [tokenizer(text_of(path)[:200_000], verbose=False).input_ids for path in arguments.test]
-    length, by_first = min(_WINDOW, limit), {}
+    length = min(_WINDOW, limit)
+    by_first: dict[int, list[int]] = {}
     for number, ids in enumerate(texts, 1):  # Each window has another first token.
         for start in random.Random(0).sample(range(len(ids) - length), len(ids) - length):
             if len(by_first) < number * arguments.windows:
@@ -86,7 +87,8 @@ def language(original: Any, converted: Any, arguments: Namespace) -> Scored:
         return torch.cat([part.mean(dim=1) for part in parts])
 
     found = of(windows, 4)
-    figures = {"windows": len(windows), "float32": found.mean(), "worst window": found.max()}
+    figures: dict[str, Any] = {"windows": len(windows)}
+    figures |= {"float32": found.mean(), "worst window": found.max()}
     found = of(lone, _LONE_TOKENS)
     figures |= {"one token": found.mean(), "worst token": found.max()}
     figures["longest"] = of(longest, 1).mean()

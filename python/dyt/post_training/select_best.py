@@ -25,7 +25,7 @@ Layers = dict[nn.Module, DyT]
 _ONE_IN, MOST_HELD_OUT = 8, 4
 # Of each held-out batch, since the original's outputs are kept.
 _EXAMPLES, _TOKENS = 32, 512
-_LONG_TEXT = 128  # has enough tokens to judge by alone
+_LONG_TEXT = 64  # has enough tokens to judge by alone
 # A fit within this share of the plain swap's distance is taken without trying another.
 _CLEARLY_BETTER = 0.5
 # The first fit is the better start for distillation, so the second has to win by this much.

@@ -40,6 +40,9 @@ def quality_table(stages: dict[str, Any]) -> Table:
             rows.append(["  its 95% interval", *(interval(x["interval"]) for x in each)])
             if any(x["worst"] is not None for x in each):
                 rows.append(["  the worst example", *(number(x["worst"]) for x in each)])
+    for name, quality in stages.items():
+        if quality["examples"] < last["examples"]:
+            notes.append(f"The {STAGES[name]} was given up after {quality['examples']} examples.")
     return Table(
         [f"{last['examples']} held-out examples", *map(STAGES.__getitem__, stages)], rows, notes
     )

@@ -6,6 +6,7 @@ module that holds it. docs/reference/stored-formats.md has its fields.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
@@ -138,7 +139,7 @@ def attach(
         owner = _owner(model, stream) if "form" in stream else part
         _attach_stream(model, stream, [originals[name] for name in stream["norms"]], owner)
         own = owned.setdefault(model.get_submodule(owner), layout | {"streams": []})
-        own["streams"].append(renamed_stream(stream, lambda x, at=owner: _inside(at, x)))
+        own["streams"].append(renamed_stream(stream, functools.partial(_inside, owner)))
     return owned
 
 

@@ -47,7 +47,8 @@ class Guard(nn.Module):
     """A submodule of the first layer that a cast reaches, so that none has changed if it raises."""
 
     # As older pickles have them.
-    has_tables, depth = True, None
+    has_tables = True  # that hold offsets, as in version 3
+    depth: int | None = None
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()

@@ -50,10 +50,8 @@ class StreamEntrance:
         if self.lookups.get(number, (None, False))[1]:  # as GPT-2 does for token types
             self.lookups[len(self.tables)] = self.lookups[number]  # One too many, so it measures.
         elif type(table) is nn.Embedding:
-            self.lookups[number] = (
-                nn.functional.embedding(*args, *kwargs.values(), rows),
-                _is_traced(),
-            )
+            (indices,) = (*args, *kwargs.values())
+            self.lookups[number] = nn.functional.embedding(indices, rows), _is_traced()
         elif not torch.compiler.is_dynamo_compiling():  # Its arguments may not be its indices.
             twin: Any = copy.copy(table)
             vars(twin)[PARAMETERS], twin.max_norm = {"weight": rows}, None
@@ -116,7 +114,7 @@ class StreamEntrance:
 
 def _is_traced() -> bool:
     """For a file, which is not checked again. torch.compile's graph has the check in it."""
-    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
 
 
 def _broadcasts(rows: Tensor, x: Tensor) -> bool:

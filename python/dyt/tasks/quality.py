@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -21,6 +22,8 @@ from dyt.tasks.task import Answer, Sample, Task
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 _MOST_REMEMBERED = 2**26  # values of the original's answers
+# After this many examples, a model that is this many times as far off as another cannot win.
+_ENOUGH_TO_GIVE_UP, _HOPELESS = 4, 50
 # Chinese and Japanese have no spaces, so there a character is a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
@@ -110,6 +113,13 @@ def as_deployed(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _is_hopeless(quality: Quality, all_of_them: list[Quality]) -> bool:
+    if len(quality.examples) < _ENOUGH_TO_GIVE_UP:
+        return False
+    others = (each.distance for each in all_of_them if each is not quality)
+    return quality.distance > _HOPELESS * max(min(others, default=math.inf), 1)
+
+
 class Reference:
     """The original's answers to some batches, with which any number of models are compared.
 
@@ -154,11 +164,16 @@ class Reference:
     def compare_all(
         self, models: Mapping[nn.Module, Context], progress: Callable[[float], None]
     ) -> list[Quality]:
-        """The original runs once for all, even where its answers are too large to remember."""
+        """The original runs once for all, even where its answers are too large to remember.
+
+        A model that is hopelessly behind another is measured on only the first few examples.
+        """
         qualities = [Quality(self.task) for _ in models]
         for number, batch in enumerate(self.batches):
             theirs = self._original(number)
             for quality, (model, context) in zip(qualities, models.items(), strict=True):
+                if _is_hopeless(quality, qualities):
+                    continue
                 with context(), as_deployed(model):
                     ours = self.task.answer(model, batch, writes=self._writes)
                 quality.add(batch, ours, theirs)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import itertools
-import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import dyt
-from dyt.analysis.batches import Batch
+from dyt.analysis.batches import Batch, few_examples
 from dyt.cli.convert.checkpoints import load_tensors, save_tensors
 from dyt.cli.convert.own_text import OwnText
 from dyt.cli.progress import say
@@ -21,7 +21,14 @@ from dyt.tasks.dataset import Dataset
 
 _MAX_TOKENS = 65_536
 _FEWEST_BATCHES = 3
+_TRACED = 16  # tokens
 _BATCH = 4  # rows of the model's own text
+
+
+def small_example(batch: Batch) -> Batch:
+    """For tracing, which is done several times."""
+    few = few_examples(batch, torch.arange(2))
+    return {"input_ids": few["input_ids"][:, :_TRACED]} if few.keys() == {"input_ids"} else few
 
 
 def fitted_batches(
@@ -31,8 +38,7 @@ def fitted_batches(
         return list(itertools.islice(dataset.epoch(seed), MAX_BATCHES))
     tokens = min(tokens, _MAX_TOKENS)
     if own_text:
-        rows = own_text.by_count("fit", math.ceil(tokens / own_text.length))
-        return [{"input_ids": ids} for ids in rows.split(_BATCH)]
+        return [{"input_ids": ids} for ids in own_text.to_fit(tokens).split(_BATCH)]
     batches: list[Batch] = []
     # An example that came twice would be on both sides of a regression's own held-out split.
     for batch in dataset.stream(seed) if dataset.is_builtin else dataset.epoch(seed):

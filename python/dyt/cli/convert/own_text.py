@@ -17,7 +17,8 @@ from dyt.tasks.language import LanguageModelling
 from dyt.tasks.running_text import WINDOWS
 from dyt.tasks.sampling import LENGTH, Writer, sample_text
 
-_ROUND, _FEWEST_ROWS = 48, 8  # rows that are written at once
+_ROUND = 48 * LENGTH  # tokens that are written at once
+_FEWEST_ROWS = 8
 
 
 class OwnText:
@@ -28,13 +29,18 @@ class OwnText:
 
     def stream(self, seed: int) -> Iterator[Batch]:
         """Batches of all that was written, without end."""
-        rows = torch.cat([rows for _, rows in sorted(self._saved.items())])
-        pieces = epochs(rows[:, len(self._encoder.opening) :].tolist(), seed)
+        written = (rows[:, len(self._encoder.opening) :] for _, rows in sorted(self._saved.items()))
+        pieces = epochs([row for rows in written for row in rows.tolist()], seed)
         return (batch.inputs for batch in self._encoder.windows(pieces, WINDOWS))
 
-    def by_count(self, purpose: str, rows: int) -> Tensor:
-        writer = Writer(self._model, self._encoder.tokenizer)
-        names = [f"{purpose} {number}" for number in range(math.ceil(rows / _ROUND))]
+    def to_fit(self, tokens: int) -> Tensor:
+        """Each step of writing reads all the weights, so a little text comes as shorter rows."""
+        length = self.length if tokens > _ROUND else min(self.length, LENGTH // 2)
+        return self.by_count("fit", math.ceil(tokens / length), length)
+
+    def by_count(self, purpose: str, rows: int, length: int | None = None) -> Tensor:
+        writer, length = Writer(self._model, self._encoder.tokenizer), length or self.length
+        names = [f"{purpose} {number}" for number in range(math.ceil(rows * length / _ROUND))]
         size = max(math.ceil(rows / len(names)), _FEWEST_ROWS)
         done_before = len(self._saved.keys() & set(names)) / len(names)
         with stage(f"Writing text to {purpose} on", done_before) as update:
@@ -44,7 +50,7 @@ class OwnText:
                     update((done + share) / len(names))
 
                 if name not in self._saved:
-                    self._keep(name, writer.write(size, self.length, (self._seed, name), progress))
+                    self._keep(name, writer.write(size, length, (self._seed, name), progress))
         return torch.cat([self._saved[name] for name in names])
 
     def by_time(self, purpose: str, seconds: float) -> None:

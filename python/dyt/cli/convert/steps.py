@@ -88,7 +88,7 @@ class Conversion:
         self._seed = request.seed * _SEED_STRIDE + self._steps_before
         self._held_out = Reference(self.task, self.dataset.held_out)
         self._batches = calibration_batches(self.dataset, self._seed)
-        self._example = few_examples(self._batches[0], torch.arange(2))  # which is traced
+        self._example = carrying.small_example(self._batches[0])
         self._norms = norms_to_replace(self.original, self._example, request.keep)
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         method = "curve" if wants_curves else request.method
@@ -150,7 +150,9 @@ class Conversion:
         self._judge(student, simulation, self.quality[saved])
 
         with stage("Timing, drawing and saving"):
-            self.timing = time_both(self.original, student, self._batches[0])
+            self.timing = time_both(
+                self.original, student, few_examples(self._batches[0], torch.arange(2))
+            )
             record = self._record(student, saved, steps)
             saving.save(self._workspace.result, student, self.subject, record, self._batches)
             if simulation:

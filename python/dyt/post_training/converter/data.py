@@ -1,10 +1,10 @@
-"""Chooses the batches for the fit, and adds the kinds of text that they are short of."""
+"""Chooses the batches for the fit, and adds the kinds of text or picture that they are short of."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ MAX_BATCHES = 128
 # wide model needs some tokens for each channel, whatever they take.
 _MAX_VALUES, _FEWEST_TOKENS_A_CHANNEL = 29_000_000, 8
 _FEW_TOKENS = 4096
+_COPIES, _ENOUGH_PICTURES, _LEAST_CROP = 3, 640, 0.7
 _LONGEST = 2048
 # For each kind of added text: its length, and how many of the user's tokens call for one of its.
 _SHORT = ((1, 24), (4, 12), (12, 12))
@@ -33,14 +34,45 @@ class Data(NamedTuple):
     few: list[int]  # the places of those that stand for all
 
 
-def within_memory(batches: Sequence[Batch], first_tokens: int, width: int) -> Data:
+def within_memory(batches: Iterable[Batch], first_tokens: int, width: int) -> Data:
     """`first_tokens` is how many the first batch has on its streams."""
-    sizes = [max(sum(x.numel() for x in tensors_in(dict(batch))), 1) for batch in batches]
-    totals = list(itertools.accumulate(first_tokens * size / sizes[0] for size in sizes))
     most = max(_MAX_VALUES // width, _FEWEST_TOKENS_A_CHANNEL * width)
-    count = max(sum(total <= most for total in totals), 1)
-    stride = max(math.ceil(totals[count - 1] / max(_FEW_TOKENS, 4 * width)), 1)
-    return Data(list(batches[:count]), list(range(0, count, stride)))
+    chosen: list[Batch] = []
+    tokens, first_size = 0.0, 0
+    for batch in batches:
+        size = max(sum(x.numel() for x in tensors_in(dict(batch))), 1)
+        first_size = first_size or size
+        if chosen and tokens + first_tokens * size / first_size > most:
+            break
+        tokens += first_tokens * size / first_size
+        chosen.append(batch)
+    stride = max(math.ceil(tokens / max(_FEW_TOKENS, 4 * width)), 1)
+    return Data(chosen, list(range(0, len(chosen), stride)))
+
+
+def with_more_pictures(batches: Sequence[Batch]) -> Iterator[Batch]:
+    """The batches, and then mirrored and cropped copies if they are pictures and nothing else.
+
+    A classifier's output depends on one token of each picture, so pictures are always too few.
+    """
+    yield from batches
+    given = [x for batch in batches for x in batch.values()]
+    are_pictures = all(isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] == 3 for x in given)
+    if len(given) != len(batches) or not are_pictures or not given[0].is_floating_point():
+        return
+    random, count = torch.Generator().manual_seed(0), sum(map(len, given))
+    for copy, batch in itertools.product(range(_COPIES), batches):
+        if count >= _ENOUGH_PICTURES:
+            return
+        ((key, x),) = batch.items()
+        count += len(x)
+        size, top, left = torch.rand(3, generator=random).tolist()
+        share = _LEAST_CROP + (1 - _LEAST_CROP) * size
+        for axis, place in ((2, top), (3, left)):
+            length = math.ceil(share * x.shape[axis])
+            x = x.narrow(axis, round(place * (x.shape[axis] - length)), length)
+        x = nn.functional.interpolate(x.float(), batch[key].shape[2:], mode="bicubic").to(x.dtype)
+        yield {key: x if copy % 2 else x.flip(3)}
 
 
 def with_more_text(model: nn.Module, data: Data, table_sizes: Sequence[int]) -> Data:
@@ -52,10 +84,10 @@ def with_more_text(model: nn.Module, data: Data, table_sizes: Sequence[int]) -> 
         return data
     masks = [batch.get("attention_mask") for batch in data.batches]
     real = (
-        ids.cpu()[mask.cpu() != 0] if getattr(mask, "shape", None) == ids.shape else ids.cpu()
+        ids[mask != 0] if isinstance(mask, Tensor) and mask.shape == ids.shape else ids
         for ids, mask in zip(texts, masks, strict=True)
     )
-    tokens = torch.cat([ids.flatten() for ids in real])
+    tokens = torch.cat([ids.flatten().cpu() for ids in real])
     vocabulary, *rest = sorted(table_sizes, key=lambda size: size <= tokens.max())
     if (tokens_table := getattr(model, "get_input_embeddings", None)) is not None:
         with guessing():

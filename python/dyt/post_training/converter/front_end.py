@@ -22,7 +22,7 @@ from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import undisturbed, unfused
 from dyt.layer import DyT
 from dyt.post_training.converter.algebra import Algebra
-from dyt.post_training.converter.data import Data, with_more_text, within_memory
+from dyt.post_training.converter.data import Data, with_more_pictures, with_more_text, within_memory
 from dyt.post_training.converter.importance import sensitivities
 from dyt.post_training.converter.installing import install, new_layer
 from dyt.post_training.converter.lockstep import Pass, Replay
@@ -54,7 +54,10 @@ class FrontEnd:
         self._kept = {norm.module for norm in kept}
         self._recording = record(model, few_examples(example, torch.arange(2)), self._norms)
         self._padding = Padding(model, self._norms)
+        # Of the conversion that is under way.
         self._passes: Passes | None = None
+        self._written: dict[Slot, Tensor] = {}
+        self._new_layer: Callable[[Norm, core.Dyt], DyT] | None = None
 
     def _for_core(self) -> list[core.Norm]:
         found = []
@@ -92,7 +95,6 @@ class FrontEnd:
         like = None if dtype is None else torch.empty(1, dtype=dtype, device="cpu")
         options = core.Options(carries, squash, like, uses_streams, shrinks)
         streams = self.streams(carries) if uses_streams else []
-        self._new_layer: Callable[[Norm, core.Dyt], DyT] | None
         self._new_layer = functools.partial(new_layer, squash=squash)
         self._prepare(batches, streams, carries, lambda: progress(0))
         result = self._run(options, streams, progress, memory)
@@ -133,7 +135,7 @@ class FrontEnd:
             starts = (first.calls.get((self._norms_on([s])[0].module, 0)) for s in streams)
             width = max(stream.width for stream in streams)
             values = sum(start[0].numel() for start in starts if start)
-            data = within_memory(batches, values // width, width)
+            data = within_memory(with_more_pictures(batches), values // width, width)
         # A language model's output depends on all its tokens alike.
         is_text = [bool(stream.tables) and not stream.is_post_norm for stream in streams]
         if carries and is_text == [True]:
@@ -158,7 +160,7 @@ class FrontEnd:
         arguments = Algebra(device_of(self._model)), self._recording.graph, self._for_core()
         self._memory = memory
         for self._way in ways[bool(lone) :]:
-            self._written: dict[Slot, Tensor] = {}
+            self._written = {}
             if self._way != "together":
                 for route in (r for r in self._routes if None in r.calls.values()):
                     follow(self._model, route, self._norms)
