@@ -30,7 +30,7 @@ StreamFit::Output CurveStream::replace(Passes& passes, const Stop& stop) {
   if (norm.is_kept) {
     y = output_of(algebra, norm, x_);
   } else {
-    CurveFit fit(work_, norm, stream_.is_post_norm ? Fitting::flat : fitting_for(work_.options));
+    CurveFit fit(work_, norm, Fitting::least_squares);
     fit.add(x_, original(passes, stop));
     Dyt layer = fit.layer();
     y = output_of(algebra, layer, work_.options.squash, x_);

@@ -14,7 +14,6 @@ constexpr double kSaturated = 3;
 constexpr double kGrowth = 1.25;
 // As in fit.h's fit: in square roots of the width, the most that a channel's bias may cancel.
 constexpr double kLargestOffset = 4;
-constexpr float kFlattening = 0.3F;
 
 }  // namespace
 
@@ -37,8 +36,7 @@ Dyt CurveFit::layer() const {
   const LayerFit fit = curve_.fit_layer(work_.options.squash, true, work_.algebra.executor());
   Dyt bare{static_cast<float>(fit.alpha), 0, Vector(fit.weight.begin(), fit.weight.end()),
            Vector(fit.bias.begin(), fit.bias.end())};
-  if (fitting_ == Fitting::flat) bare.alpha *= kFlattening;
-  if (fitting_ != Fitting::moments) fit_by_least_squares(bare);
+  if (fitting_ == Fitting::least_squares) fit_by_least_squares(bare);
   return with_affine(std::move(bare), norm_);
 }
 
@@ -76,7 +74,8 @@ void LoneNorms::visit(Passes& passes, const Stop& stop) {
   if (open_.contains(stop.norm)) {
     repeated_.insert(stop.norm);
   } else {
-    open_.emplace(stop.norm, CurveFit(work_, work_.norm(stop.norm), fitting_for(work_.options)));
+    const Fitting fitting = work_.options.shrinks ? Fitting::least_squares : Fitting::moments;
+    open_.emplace(stop.norm, CurveFit(work_, work_.norm(stop.norm), fitting));
   }
   Progress& progress = open_.at(stop.norm);
   if (stop.rows > 0) {

@@ -12,14 +12,7 @@ namespace dyt::converter {
 enum class Fitting : std::uint8_t {
   moments,        // Each channel gets the mean and the variance of the norm's output.
   least_squares,  // See Options::shrinks.
-  // The same, on a straighter curve. In a post-norm stream the shortcut passes through every DyT,
-  // and no reader can take the bend out of that.
-  flat,
 };
-
-inline Fitting fitting_for(const Options& options) {
-  return options.shrinks ? Fitting::least_squares : Fitting::moments;
-}
 
 class CurveFit {
  public:

@@ -21,6 +21,8 @@ constexpr int kMostSteps = 5;
 constexpr double kWorthAnotherStep = 0.998;
 // The sums are made in float32, whose rounding must not outweigh the ridge on a huge feature.
 constexpr float kRounding = 2e-5F;
+// A feature that hardly varies about a large mean is mostly rounding, in bfloat16.
+constexpr float kNoiseIn16Bits = 4e-6F;
 constexpr int kMostAttempts = 5;
 // The strength is chosen on this many random mixtures of the targets.
 constexpr Index kSketchWidth = 32;
@@ -109,13 +111,15 @@ std::optional<Matrix> Regression::ridge(bool with_held_out, const Matrix& right,
   std::erase_if(alive, [](float square) { return !(square > 0); });
   const float usual = alive.empty() ? 1 : median(alive);
 
+  const float total = fitted_sums_[width][width] + held_out_sums_[width][width];
   float least = kRounding + noise;
   for (int attempt = 0; attempt < kMostAttempts; ++attempt, least *= 10) {
     const Matrix sums = fitted_sums_.copy();
     if (with_held_out) sums.add(held_out_sums_);
     for (Index j = 0; j < width; ++j) {
       const bool is_free = j >= width - free_ && squares[j] > 0;
-      sums[j][j] += least * squares[j] + (is_free ? 0 : strength * usual);
+      sums[j][j] += least * squares[j] + kNoiseIn16Bits * total * centre_[j] * centre_[j] +
+                    (is_free ? 0 : strength * usual);
     }
     Matrix solution = right.copy();
     if (work_.algebra.solve(sums, solution) && is_finite(solution)) return solution;

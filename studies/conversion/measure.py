@@ -1,6 +1,6 @@
 """Converts one model with `dyt convert`, times that, and scores the result on other data.
 
-    python studies/conversion/measure.py MODEL --test PATH [--test PATH] [-- OPTIONS OF THE COMMAND]
+    python studies/conversion/measure.py MODEL --test PATH [--test PATH] [OPTIONS OF THE COMMAND]
 
 The result goes to results/, for table.py. It holds nothing of the data.
 """
@@ -56,17 +56,13 @@ def relative_time(original: Any, converted: Any, batch: dict[str, Any]) -> dict[
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("--test", action="append", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=16, help="of 128 tokens, from each text")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--output", type=Path, help="keep the converted model in this folder")
-    given = sys.argv[1:] if "--" in sys.argv else [*sys.argv[1:], "--"]
-    arguments, options = (
-        parser.parse_args(given[: given.index("--")]),
-        given[given.index("--") + 1 :],
-    )
+    arguments, options = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.output or Path(scratch, "model")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import random
+from unittest import mock
 
 import torch
 import transformers
@@ -12,6 +13,7 @@ from torch import nn
 from trained_models import SIZE, command
 
 import dyt
+from dyt.post_training.converter.front_end import FrontEnd
 
 WORDS = [consonant + vowel for consonant in "bdfgklmn" for vowel in "aeiou"]
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS]
@@ -57,7 +59,9 @@ def gpt2(**settings):
 
 
 def with_curves(original, batch, **options):
-    return dyt.calibrate(copy.deepcopy(original), [dict(batch)], method="curve", **options)
+    """No linear layer is refitted, so a test can set a DyT's values by hand."""
+    with mock.patch.object(FrontEnd, "streams", return_value=[]):
+        return dyt.calibrate(copy.deepcopy(original), [dict(batch)], method="curve", **options)
 
 
 def saved(folder, *parts):

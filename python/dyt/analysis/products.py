@@ -24,6 +24,18 @@ def takes_bias(module: nn.Module) -> bool:
     return any(isinstance(module, c) and type(module).forward is c.forward for c in _LAYERS)
 
 
+def bias_name(module: nn.Module) -> str | None:
+    """Of the bias that the module's own product is known to add, if it has one."""
+    if type(module) is nn.MultiheadAttention and module.in_proj_weight is not None:
+        return "in_proj_bias"
+    return "bias" if takes_bias(module) else None
+
+
+def lacks_bias(module: nn.Module) -> bool:
+    """Whether it has none, and would add one."""
+    return (name := bias_name(module)) is not None and getattr(module, name) is None
+
+
 def operands_of(op: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Operands | None:
     if name not in ("linear", "addmm", "mm", "matmul", *_CONVOLUTIONS):
         return None

@@ -20,7 +20,7 @@ from dyt._core.graph import Edge, Element, Op
 from dyt.analysis.batches import Batch, run, sent_to
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.operators import ARITHMETIC, CASTS, op_of, swaps_tokens
-from dyt.analysis.products import Operands, operands_of, takes_bias
+from dyt.analysis.products import Operands, lacks_bias, operands_of, takes_bias
 from dyt.analysis.recognition import Recogniser
 from dyt.analysis.regions import ParameterMap, is_ordinary
 from dyt.analysis.snapshot import leaving_no_mark
@@ -56,7 +56,7 @@ def record(model: nn.Module, batch: Batch, norms: Collection[nn.Module]) -> Reco
     found = {norm: behaviour for norm in norms if (behaviour := recognise(norm))}
     other_axes = {norm for norm, b in found.items() if b.channels_first or len(b.shape) > 1}
     batch = sent_to(model, batch)
-    recorder = Recorder(model, norms, batch, other_axes)
+    recorder = _ForRefitting(model, norms, batch, other_axes)
     # Below autograd, a linear layer comes as one operator with its bias.
     with leaving_no_mark(model), undisturbed(model), below_autograd(), recorder.watching():
         output = run(model, batch)
@@ -89,6 +89,8 @@ class _Call(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
+    refits = False  # A fold gives no bias to nn.MultiheadAttention, and the converter does.
+
     """A subclass may extend the public methods, to see more than the graph holds."""
 
     def __init__(
@@ -115,7 +117,7 @@ class Recorder(TorchDispatchMode):
         self._calls = [_Call(self.graph.add_call(0, None, None), model, [])]
 
     def _declare(self, path: str, module: nn.Module, has_other_axes: bool) -> None:
-        gets_bias = takes_bias(module) and module.bias is None
+        gets_bias = lacks_bias(module) and (self.refits or takes_bias(module))
         is_conv1d = type(module).__name__ == "Conv1D" and comes_from(module, "transformers")
         widens, looks_up = is_conv1d or type(module) is nn.Linear, isinstance(module, nn.Embedding)
         owner = self.graph.add_module(
@@ -283,3 +285,7 @@ def _only_views(func: Any, args: tuple[Any, ...], result: object) -> bool:
     outputs, x = tensors_in(result), args[0]
     is_view = (storage_of(t) is storage_of(x) and t.dtype == x.dtype for t in outputs)
     return bool(outputs) and all(is_view)
+
+
+class _ForRefitting(Recorder):
+    refits = True

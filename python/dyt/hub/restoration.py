@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dyt.analysis.norms import nearest_parameter
+from dyt.analysis.products import bias_name
 from dyt.analysis.recognition import Recogniser
 from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.checkpoint import Checkpoint, Stored
@@ -16,7 +17,7 @@ from dyt.hub.description import KEY, VERSION, Record, describe, names_in, rename
 from dyt.layer import DyT
 from dyt.ops.formula import SQUASHES
 from dyt.surgery import carried, carrier_guard, embedding_scale
-from dyt.surgery.added_bias import add_bias, takes_bias
+from dyt.surgery.added_bias import add_bias
 from dyt.surgery.called_norms import has_called_norms, lift_calls, put_back_calls
 from dyt.surgery.fold_guards import mark_folded
 from dyt.surgery.replacement import copy_habits, swap
@@ -119,7 +120,7 @@ class Restoration:
             self.scales.append(add_parameter_scale(model, place, start, table))
         self.added = [*dict.fromkeys(layers.values()), *self.scales]
         for name in record.get("added_biases", []):
-            if not takes_bias(linear := model.get_submodule(name)):
+            if not bias_name(linear := model.get_submodule(name)):
                 raise ValueError(
                     f"the DyT record adds a bias to {name}, but that is a {type(linear).__name__}"
                 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dyt.analysis.products import takes_bias
+from dyt.analysis.products import bias_name, lacks_bias
 from dyt.common.torch_internals import has_state_dict_hook
 from dyt.hub.description import KEY, Record, validate
 from dyt.hub.restoration import Restoration, add_record_hook, infer, located
@@ -49,8 +49,8 @@ def _add_stored_layers(
     record = infer(model, shapes, *squashes)
     tables = {name: model.get_submodule(name) for name in record["embedding_scales"]}
     scales = {name: 1.0 for name, table in tables.items() if not hasattr(table, ATTRIBUTE)}
-    linears = (name for name, m in model.named_modules() if takes_bias(m) and m.bias is None)
-    biases = [name for name in linears if f"{name}.bias" in shapes]
+    linears = ((name, module) for name, module in model.named_modules() if lacks_bias(module))
+    biases = [name for name, module in linears if f"{name}.{bias_name(module)}" in shapes]
     if record["layers"] or scales or biases:
         Restoration(model, record | {"embedding_scales": scales, "added_biases": biases})
 

@@ -56,6 +56,8 @@ _log = logging.getLogger("dyt")
 _FITTED_BATCHES = 32
 # With fewer values than this in its batches, a fit is worth repeating on the held-out ones too.
 _LITTLE_DATA = 2**17
+# It is tried if the first curves are in doubt.
+_OTHER_FIT: dict[str, Any] = {"uses_streams": False, "shrinks": True}
 _PLAIN_ALPHA = 0.5
 _NO_CARRIER = (
     'method="carrier" cannot convert this model, which is unchanged: {}. '
@@ -178,8 +180,12 @@ class Calibration:
         # With nothing held out, a result can still be checked against the plain swap.
         self._judged = batches.held_out or batches.fitted
 
-    def run(self, method: Method, *, may_swap: bool = True) -> None:
-        """With `may_swap`, curves that lose to the plain swap give way to it."""
+    def run(self, method: Method, *, may_swap: bool = True, may_refit: bool = True) -> None:
+        """With `may_swap`, curves that lose to the plain swap give way to it.
+
+        Without `may_refit`, curves change no linear layer.
+        """
+        self._may_refit = may_refit
         self._original = Snapshot(self._model)
         try:
             if method == "carrier":
@@ -274,15 +280,16 @@ class Calibration:
 
     def _curves(self, batches: list[Batch], **options: Any) -> None:
         try:
-            self._fit(batches, **options)
+            self._fit(batches, **({"uses_streams": self._may_refit} | options))
         except Unsuitable as reason:
             _log.info("The linear layers were not refitted: %s", reason)
-            self._fit(batches, uses_streams=False, **options)
+            self._fit(batches, **(options | {"uses_streams": False}))
 
     def _best_curves(self, may_swap: bool) -> None:
         self._original.restore()
-        fitted, shrinks = self._fitted, False
-        if not self._front_end.streams(carries=False):  # Curves alone need far fewer tokens.
+        fitted, is_other = self._fitted, False
+        # Curves alone need far fewer tokens.
+        if not (self._may_refit and self._front_end.streams(carries=False)):
             fitted = fitted[:_FITTED_BATCHES] + self._fitted[len(self._batches.fitted) :]
         try:
             batches = list(with_variations(self._task.model, self._judged))
@@ -298,9 +305,9 @@ class Calibration:
         if is_in_doubt(ours, plain):
             first = Snapshot(self._model)
             with contextlib.suppress(ValueError):  # It may overflow where the first did not.
-                self._curves(fitted, shrinks=True)
-                shrinks = prefers_second(ours, second := judge.distances(), plain)
-            if shrinks:
+                self._fit(fitted, **_OTHER_FIT)
+                is_other = prefers_second(ours, second := judge.distances(), plain)
+            if is_other:
                 ours = second
             else:
                 self._original.restore()
@@ -311,7 +318,7 @@ class Calibration:
             names = {self._norms[m].name: layer.train(m.training) for m, layer in swap.items()}
             replace_norms(self._model, names)
         elif self._batches.may_fit_all and self._batches.held_out and _is_little(fitted):
-            self._curves(fitted + self._batches.held_out, shrinks=shrinks)
+            self._curves(fitted + self._batches.held_out, **(_OTHER_FIT if is_other else {}))
 
 
 def _is_little(batches: list[Batch]) -> bool:

@@ -1,10 +1,10 @@
-"""The bias that folding gives to a linear layer that had none. A checkpoint must record it."""
+"""The bias that folding or a refit gives to a layer with none. A checkpoint must record it."""
 
 from __future__ import annotations
 
 from torch import nn
 
-from dyt.analysis.products import takes_bias as takes_bias
+from dyt.analysis.products import bias_name, takes_bias
 from dyt.common.hooks import EDIT_HOOKS, Mark
 from dyt.common.torch_internals import children_of, on_each_assignment
 
@@ -12,13 +12,14 @@ _MARK = "dyt_added_bias"
 
 
 def has_added_bias(module: nn.Module) -> bool:
-    return _MARK in vars(module) and module.bias is not None
+    return _MARK in vars(module) and getattr(module, bias_name(module) or "bias") is not None
 
 
 def add_bias(module: nn.Module) -> None:
     """The bias starts at zero."""
-    weight = module.get_parameter("weight")
-    module.bias = nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad)
+    name = str(bias_name(module))
+    weight = module.get_parameter(name.replace("bias", "weight"))
+    setattr(module, name, nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad))
     vars(module)[_MARK] = Mark()
 
 

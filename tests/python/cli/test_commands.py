@@ -16,6 +16,7 @@ import dyt
 from dyt.cli.convert.steps import Conversion
 from dyt.post_training import timing
 from dyt.report.page import write_report
+from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import Reference
@@ -203,7 +204,9 @@ def test_probe_reads_a_folder_and_names_a_file_that_it_cannot(tmp_path, family):
 
 @pytest.mark.hub
 def test_minilm_calibrates_far_above_the_plain_swap(tmp_path):
-    _, record = converted(MINILM, tmp_path / "out")
+    text = BuiltinText()  # Its own text would take a minute.
+    (data := tmp_path / "data.txt").write_text("\n".join(text.sentences + text.paragraphs[:100]))
+    _, record = converted(MINILM, tmp_path / "out", "--data", data)
     quality = record["quality"]
     assert (record["model"], len(record["revision"])) == (MINILM, 40)
     assert quality["plain_swap"]["measures"]["cosine"]["mean"] < 0.3

@@ -102,15 +102,15 @@ def test_as_many_examples_are_scored_as_were_asked_for(run, tmp_path, count):
 
 
 def test_a_fit_that_loses_to_the_plain_swap_keeps_its_own_name_and_figures(tmp_path, monkeypatch):
-    others, fit_layers = texts(90, seed=1), calibration.fit_layers
+    others, convert = texts(90, seed=1), calibration.FrontEnd.convert
     original = classifier(["score"], TEXTS, others, sentence_transformers={})
 
-    def badly(*arguments):
-        layers = fit_layers(*arguments)
+    def badly(*arguments, **options):
+        layers = convert(*arguments, **options)
         list(layers.values())[-1].weight.data.neg_()
         return layers
 
-    monkeypatch.setattr(calibration, "fit_layers", badly)
+    monkeypatch.setattr(calibration.FrontEnd, "convert", badly)
     source = saved(tmp_path / "model", original, tokenizer())
     data = table(tmp_path / "data.jsonl", query=TEXTS, passage=others)
     result, record = converted(source, tmp_path / "out", "--steps", 0, *data)

@@ -1,6 +1,7 @@
 """An exported file gives what the model's users read, and its verdict is that of the file."""
 
 import json
+from unittest import mock
 
 import pytest
 import scipy.stats
@@ -29,6 +30,7 @@ from task_models import (
 from trained_models import command, converted, error_line
 
 import dyt
+from dyt.post_training.converter.front_end import FrontEnd
 from dyt.tasks.split import split
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -70,7 +72,8 @@ def test_a_cross_encoders_file_gives_the_scores_of_its_modules_and_its_folders_v
     )
     *_, source = with_modules(tmp_path, CrossEncoder, modules.Pooling(16, "cls"), head)
     data, out = table(tmp_path / "data.jsonl", query=FIRST, passage=SECOND), tmp_path / "out"
-    _, record = converted(source, out, "--steps", 0, *data)
+    with mock.patch.object(FrontEnd, "streams", return_value=[]):  # Curves alone are poor.
+        _, record = converted(source, out, "--steps", 0, "--method", "curve", *data)
     assert (record["task"], record["verdict"]) == ("reranking", "poor")
     assert report("export", out, "-o", tmp_path / "m.onnx")["verdict"] == "poor"
 

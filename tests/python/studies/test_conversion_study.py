@@ -22,7 +22,7 @@ def test_a_run_goes_from_the_script_into_the_table(tmp_path):
     text.write_text("\n".join(sentences(50)))
     page.write_bytes(PAGE.read_bytes())
     results = ["--results", tmp_path / "results"]
-    script("measure.py", save("llama", model), "--test", text, *results, "--", "--minutes", 0)
+    script("measure.py", save("llama", model), "--test", text, *results, "--minutes", 0)
     script("table.py", "--page", page, *results)
 
     figures = json.loads(next((tmp_path / "results").iterdir()).read_text())["figures"]

@@ -55,22 +55,18 @@ def rows_of(batch):
 
 def test_curves_and_the_carrier_are_compared_on_rows_that_neither_was_fitted_on(monkeypatch):
     fitted, judged = set(), set()
-    follow, carry = calibration.follow, calibration.carry
+    convert = calibration.FrontEnd.convert
 
-    def following(model, batch, *others):
-        fitted.update(rows_of(batch))
-        return follow(model, batch, *others)
-
-    def carrying(model, streams, batches, *others):
+    def converting(front_end, batches, **options):
         fitted.update(*map(rows_of, batches))
-        return carry(model, streams, batches, *others)
+        return convert(front_end, batches, **options)
 
     def judging(task, model, batches, dtype):
         judged.update(*map(rows_of, batches))
         return Judge(task, model, batches, dtype)
 
-    for name, spy in {"follow": following, "carry": carrying, "Judge": judging}.items():
-        monkeypatch.setattr(calibration, name, spy)
+    monkeypatch.setattr(calibration.FrontEnd, "convert", converting)
+    monkeypatch.setattr(calibration, "Judge", judging)
     lone = {"input_ids": torch.cat([x["input_ids"] for x in carrier_models.batches("gpt2")])}
     model = dyt.calibrate(carrier_models.original("gpt2"), [lone])
     assert (len(fitted), len(judged), len(fitted | judged)) == (56, 8, 64)

@@ -207,7 +207,11 @@ class Conversion:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
         request = self._request
-        batches = carrying.fitted_batches(self.dataset, self._seed, self._tokens, self._own_text)
+        batches = self._batches
+        if not self._is_int8:
+            batches = carrying.fitted_batches(
+                self.dataset, self._seed, self._tokens, self._own_text
+            )
         model = carrying.sharing_weights(self.original)
         with stage("Fitting each DyT") as update:
             calibration = Calibration(
@@ -220,7 +224,9 @@ class Conversion:
                 memory=carrying.Regressions(self._workspace),
             )
             # The plain swap is measured, and saved if it is the best, under its own name.
-            calibration.run(request.method if self._may_carry else "curve", may_swap=False)
+            # Refitted layers would magnify int8's rounding, which the regressions know nothing of.
+            method = request.method if self._may_carry else "curve"
+            calibration.run(method, may_swap=False, may_refit=not self._is_int8)
         if self._request.distils:
             carrying.save_fitted(self._workspace, model)
         return model

@@ -15,6 +15,7 @@ from dyt._core import converter as core
 from dyt._core.converter import Unsuitable
 from dyt._core.graph import Linear, Stream
 from dyt.analysis.batches import Batch, device_of, few_examples, looking, run
+from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm
 from dyt.analysis.padding import Padding
 from dyt.analysis.recorder import Slot, record
@@ -24,7 +25,7 @@ from dyt.layer import DyT
 from dyt.post_training.converter.algebra import Algebra
 from dyt.post_training.converter.data import Data, with_more_pictures, with_more_text, within_memory
 from dyt.post_training.converter.importance import sensitivities
-from dyt.post_training.converter.installing import install, new_layer
+from dyt.post_training.converter.installing import bias_of, install, new_layer
 from dyt.post_training.converter.lockstep import Pass, Replay
 from dyt.post_training.converter.passes import Disturbed, Passes, Route, follow
 from dyt.post_training.products import fast_products
@@ -73,6 +74,11 @@ class FrontEnd:
 
     def streams(self, carries: bool) -> list[Stream]:
         """Those that a method would rewrite. Raises Unsuitable if the carrier does not apply."""
+        # Merging would drop the biases that its layers gain, and rename those on the stream.
+        if any(comes_from(module, "peft") for module in self._model.modules()):
+            if carries:
+                raise Unsuitable("it has an adapter; merge that first")
+            return []
         options = core.Options(carries, "tanh", None, True, False)
         return core.plan(self._recording.graph, self._for_core(), options)
 
@@ -93,8 +99,8 @@ class FrontEnd:
         It writes to no tensor that the model had, so a Snapshot can undo it, also after an error.
         """
         like = None if dtype is None else torch.empty(1, dtype=dtype, device="cpu")
-        options = core.Options(carries, squash, like, uses_streams, shrinks)
         streams = self.streams(carries) if uses_streams else []
+        options = core.Options(carries, squash, like, bool(streams), shrinks)
         self._new_layer = functools.partial(new_layer, squash=squash)
         self._prepare(batches, streams, carries, lambda: progress(0))
         result = self._run(options, streams, progress, memory)
@@ -242,9 +248,7 @@ class FrontEnd:
         weight = values.weight.T if layer.is_transposed else values.weight
         # A tensor of the core's cannot be resized, or shared with another process.
         self._written[slot] = weight.to(slot.values).clone(memory_format=torch.contiguous_format)
-        bias = Slot(slot.module, "bias")
-        bias = bias if layer.bias is None else self._recording.parameters[layer.bias]
-        self._written[bias] = slot.values.new_tensor(values.bias)
+        self._written[bias_of(self._recording, layer)] = slot.values.new_tensor(values.bias)
 
     def remember(self, number: int, result: Tensor) -> None:
         if self._memory is not None:

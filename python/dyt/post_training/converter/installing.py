@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dyt._core import converter as core
 from dyt._core.graph import Linear
 from dyt.analysis.norms import Norm
+from dyt.analysis.products import bias_name
 from dyt.analysis.recorder import Recording, Slot
 from dyt.hub.record import replace_norms, update_records
 from dyt.layer import DyT
@@ -35,6 +36,14 @@ def new_layer(norm: Norm, values: core.Dyt, squash: str) -> DyT:
     if not all(parameter.isfinite().all() for parameter in layer.parameters()):
         raise ValueError(f"the fit of {norm.name} overflows {norm.dtype}; calibrate in float32")
     return layer
+
+
+def bias_of(recording: Recording, linear: Linear) -> Slot:
+    """Where its bias is, or will be."""
+    if linear.bias is not None:
+        return recording.parameters[linear.bias]
+    module = recording.parameters[linear.weight].module
+    return Slot(module, str(bias_name(module)))
 
 
 def install(
@@ -78,8 +87,7 @@ def _layout(
 
     def named(linear: Linear) -> carried.Weights:
         weight = recording.parameters[linear.weight]
-        bias = Slot(weight.module, "bias")
-        bias = bias if linear.bias is None else recording.parameters[linear.bias]
+        bias = bias_of(recording, linear)
         return {"weight": name(weight), "transposed": linear.is_transposed, "bias": name(bias)}
 
     def added(linear: Linear) -> int:

@@ -21,7 +21,8 @@ from dyt.surgery.entrance import BASIS
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# In version 3, a neuron that was taken over writes the offset alone, so less than this share of it is left after decoding.
+# In version 3, a neuron that was taken over writes the offset alone, so less than this share of it
+# is left after decoding.
 _ONLY_OFFSET = 1e-3
 
 
