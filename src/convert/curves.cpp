@@ -75,7 +75,7 @@ void LoneNorms::visit(Passes& passes, const Stop& stop) {
     repeated_.insert(stop.norm);
   } else {
     const Fitting fitting = work_.options.shrinks ? Fitting::least_squares : Fitting::moments;
-    open_.emplace(stop.norm, CurveFit(work_, work_.norm(stop.norm), fitting));
+    open_.emplace(stop.norm, Progress{CurveFit(work_, work_.norm(stop.norm), fitting)});
   }
   Progress& progress = open_.at(stop.norm);
   if (stop.rows > 0) {

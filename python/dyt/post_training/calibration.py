@@ -98,7 +98,7 @@ def calibrate(
         model: Any module.
         batches: Dicts of keyword arguments for the model, in any order. The fit wants up to 48
             tokens for each channel of the stream. It takes a sample of up to 128 batches, and of
-            those as many as keep it to 1.5 GB: 38,000 tokens at width 768. The sample is drawn from
+            those as many as keep it to 3 GB: 38,000 tokens at width 768. The sample is drawn from
             all batches, or from the first 2,048 if `batches` has no length. Padding is left out
             where a batch has a mask. One batch in eight, and 4 at most, is held out to choose by;
             a lone batch is divided.

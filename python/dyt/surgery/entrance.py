@@ -15,6 +15,7 @@ BASIS, TABLE = "dyt_basis", "table"
 # A table's row in the basis: this many of its first channels, its term of sigma squared, and 1.
 CHECKED = 2
 _TOLERANCE = 2**-6  # of those channels, which may have been rounded to bfloat16 a few times
+_LEAST_RATIO = 0.7  # Below 1 the DyT's steepest slope is too flat for the token, by this factor.
 
 
 class StreamEntrance:
@@ -46,8 +47,9 @@ class StreamEntrance:
         number = self.tables.index(table)
         rows = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")
         if len(rows) != len(table.weight):  # type: ignore[arg-type]
-            return
-        if self.lookups.get(number, (None, False))[1]:  # as GPT-2 does for token types
+            if not _is_traced():  # It matches no input.
+                self.lookups[number] = torch.full_like(rows[0], torch.nan), False
+        elif self.lookups.get(number, (None, False))[1]:  # as GPT-2 does for token types
             self.lookups[len(self.tables)] = self.lookups[number]  # One too many, so it measures.
         elif type(table) is nn.Embedding:
             (indices,) = (*args, *kwargs.values())
@@ -95,7 +97,14 @@ class StreamEntrance:
         is_same = (x[..., :CHECKED] - total[..., :CHECKED]).abs() <= _TOLERANCE * size
         if not torch.compiler.is_compiling() and torch.equal(is_same, torch.ones_like(is_same)):
             return ratios
-        return ratios.where(is_same.all(dim=-1, keepdim=True), measured())
+        is_known, sigmas = is_same.all(dim=-1, keepdim=True), measured()
+        if not torch.compiler.is_compiling() and (~is_known & (sigmas < _LEAST_RATIO)).any():
+            raise RuntimeError(
+                "a new or edited token's row is far smaller than any that this model's carried "
+                "scale was fitted on, as a mean of rows often is. Give it the size of the other "
+                "rows; or call dyt.restore_norms(model), and convert again"
+            )
+        return ratios.where(is_known, sigmas)
 
     def check_tables(self) -> None:
         """Call before a trace, so that it measures if a row was edited since the conversion.

@@ -76,6 +76,17 @@ def test_an_edited_table_acts_as_in_the_original(family, edit):
     assert difference(ours, theirs) < 0.1
 
 
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_row_too_small_for_any_offset_raises_where_it_is_used(is_new):
+    model, row = converted("llama"), VOCABULARY if is_new else 0
+    model.resize_token_embeddings(VOCABULARY + is_new, mean_resizing=False)
+    table = model.get_input_embeddings().weight.data
+    table[row] = table.mean(dim=0)
+    assert outputs(model, BATCH).isfinite().all()
+    with pytest.raises(RuntimeError, match="far smaller"):
+        model(torch.tensor([[3, row]]))
+
+
 def test_token_types_work_though_the_fit_saw_none():
     batch = BATCH | {"token_type_ids": torch.ones_like(BATCH["input_ids"])}
     assert error(converted("gpt2"), "gpt2", batch) < 0.08

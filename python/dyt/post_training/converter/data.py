@@ -16,7 +16,7 @@ from dyt.analysis.positions import position_limit
 from dyt.common.tensors import tensors_in
 
 MAX_BATCHES = 128
-# The fit holds about 13 values for each channel of each token, which this keeps to 1.5 GB. But a
+# The fit holds about 25 values for each channel of each token, which this keeps to 3 GB. But a
 # wide model needs some tokens for each channel, whatever they take.
 _MAX_VALUES, _FEWEST_TOKENS_A_CHANNEL = 29_000_000, 8
 _FEW_TOKENS = 4096
