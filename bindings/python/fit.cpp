@@ -15,17 +15,10 @@ Input rows_of(const Matrix& matrix) {
   return {static_cast<const float*>(matrix.tensor.data), stride};
 }
 
-void add(Curve& curve, nb::handle x, nb::handle original) {
+void add(Curve& curve, nb::handle x) {
   const Matrix input = matrix(x, "x");
-  CurveOptions options{.executor = torch_executor()};
-  if (!original.is_none()) {
-    const Matrix other = matrix(original, "original");
-    if (other.shape.rows != input.shape.rows || other.shape.channels != input.shape.channels) {
-      throw nb::value_error("original must have the shape of x");
-    }
-    options.original = rows_of(other);
-  }
-  curve.add({input.shape.rows, input.shape.channels}, rows_of(input), options);
+  curve.add({input.shape.rows, input.shape.channels}, rows_of(input),
+            {.executor = torch_executor()});
 }
 
 }  // namespace
@@ -52,27 +45,17 @@ void bind_fit(nb::module_ module) {  // NOLINT(performance-unnecessary-value-par
       .def_ro("error", &CurveShape::error)
       .def_ro("saturated", &CurveShape::saturated)
       .def_ro("bend", &CurveShape::bend);
-  nb::class_<LayerFit>(module, "LayerFit")
-      .def_ro("alpha", &LayerFit::alpha)
-      .def_ro("error", &LayerFit::error)
-      .def_ro("weight", &LayerFit::weight)
-      .def_ro("bias", &LayerFit::bias);
 
   nb::class_<Curve>(module, "Curve")
       .def("__init__",
-           [](Curve* self, bool centred, std::int64_t channels, double eps, double sigma_limit) {
-             new (self)
-                 Curve(centred ? Norm::layernorm : Norm::rmsnorm, channels, eps, sigma_limit);
+           [](Curve* self, bool centred, std::int64_t channels, double eps) {
+             new (self) Curve(centred ? Norm::layernorm : Norm::rmsnorm, channels, eps);
            })
-      .def("add", add, nb::arg("x"), nb::arg("original").none())
+      .def("add", add)
       .def("summary", &Curve::summary)
       .def("channels", &Curve::channels)
-      .def("fit_shape",
-           [](const Curve& curve, nb::handle squash) {
-             return curve.fit_shape(Squash{squash_named(squash)});
-           })
-      .def("fit_layer", [](const Curve& curve, nb::handle squash, bool with_bias) {
-        return curve.fit_layer(Squash{squash_named(squash)}, with_bias, torch_executor());
+      .def("fit_shape", [](const Curve& curve, nb::handle squash) {
+        return curve.fit_shape(Squash{squash_named(squash)});
       });
 }
 

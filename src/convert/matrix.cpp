@@ -119,14 +119,6 @@ void Matrix::scale_rows(ConstRow factors) const {
   for (Index i = 0; i < rows_; ++i) converter::scale((*this)[i], factors[i]);
 }
 
-void Matrix::scale_columns(ConstRow factors) const {
-  for (Index i = 0; i < rows_; ++i) {
-    const Row row = (*this)[i];
-#pragma omp simd
-    for (std::size_t j = 0; j < row.size(); ++j) row[j] *= factors[j];
-  }
-}
-
 Affine Affine::zeros(Index outputs, Index inputs) {
   return {Matrix::zeros(outputs, inputs), Vector(outputs)};
 }

@@ -47,7 +47,6 @@ class Matrix {
   void add(const Matrix& other, float factor = 1) const;
   void scale(float factor) const;
   void scale_rows(ConstRow factors) const;
-  void scale_columns(ConstRow factors) const;
 
  private:
   std::shared_ptr<void> memory_;

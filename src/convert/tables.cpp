@@ -8,8 +8,10 @@
 namespace dyt::converter {
 namespace {
 
-// A row's own tokens in the data outweigh what holds for any token once it has this many.
-constexpr float kPriorTokens = 2;
+// Only a row with this share of all tokens is fitted to them. Values for rarer rows would tell
+// anyone with the model which words its data had.
+constexpr float kCommonShare = 0.01F;
+constexpr float kFewestTokens = 16;
 constexpr int kRounds = 2;
 
 std::vector<Index> indices_of(Passes& passes, const graph::Table& table, Index tokens) {
@@ -22,14 +24,15 @@ std::vector<Index> indices_of(Passes& passes, const graph::Table& table, Index t
   return indices;
 }
 
-// Moves each row's value by the mean of what its own tokens miss, and takes that out of `missing`.
-// This suits rows that keep one company, as [CLS] and the first position do.
-void fit_seen_rows(Vector& values, const std::vector<Index>& indices, Vector& missing) {
-  Vector counts(values.size(), kPriorTokens);
+// Moves each common row's value by the mean of what its own tokens miss, and takes that out of
+// `missing`. This suits rows that keep one company, as [CLS] and the first position do.
+void fit_common_rows(Vector& values, const std::vector<Index>& indices, Vector& missing) {
+  const float common = std::max(kCommonShare * static_cast<float>(indices.size()), kFewestTokens);
+  Vector counts(values.size());
   for (const Index row : indices) ++counts[row];
   Vector change(values.size());
   for (std::size_t i = 0; i < missing.size(); ++i) {
-    change[indices[i]] += missing[i] / counts[indices[i]];
+    if (counts[indices[i]] >= common) change[indices[i]] += missing[i] / counts[indices[i]];
   }
   add_scaled(values, change, 1);
   for (std::size_t i = 0; i < missing.size(); ++i) missing[i] -= change[indices[i]];
@@ -68,7 +71,7 @@ std::vector<Vector> squares_of_rows(Work& work, Passes& passes, const graph::Str
   shift(squares.back(), constant);
 
   for (int round = 0; round < kRounds; ++round) {
-    for (std::size_t t = squares.size(); t-- > 0;) fit_seen_rows(squares[t], indices[t], missing);
+    for (std::size_t t = squares.size(); t-- > 0;) fit_common_rows(squares[t], indices[t], missing);
   }
   for (Index i = 0; i < tokens; ++i) {
     sigmas[i] = std::sqrt(std::max(sigmas[i] * sigmas[i] - missing[i], 1e-30F));

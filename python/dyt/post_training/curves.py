@@ -13,7 +13,7 @@ from dyt.analysis.norms import Norm
 
 
 def new_curve(norm: Norm) -> Curve:
-    return Curve(norm.kind == "layernorm", math.prod(norm.normalized_shape), norm.eps, 0)
+    return Curve(norm.kind == "layernorm", math.prod(norm.normalized_shape), norm.eps)
 
 
 def tokens_of(norm: Norm, x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def normalised(norm: Norm, rows: Tensor) -> Tensor:
 
 def add(curve: Curve, norm: Norm, rows: Tensor) -> None:
     try:
-        curve.add(rows, None)
+        curve.add(rows)
     except ValueError:
         raise ValueError(
             f"the input of {norm.name} has a NaN, an infinity or a value past 1e30; check the "

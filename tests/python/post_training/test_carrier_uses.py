@@ -156,3 +156,16 @@ class WithTypes(Prompted):
 def test_an_exported_program_measures_what_is_not_the_plain_sum_of_its_rows(wrapper):
     model, ids = wrapper(converted("gpt2")), BATCH["input_ids"]
     assert difference(torch.export.export(model, (ids,)).module()(ids), model(ids)) < 1e-3
+
+
+def test_the_stored_lookup_does_not_tell_which_rare_tokens_the_data_had():
+    def lookups(secret):
+        data = batches("gpt2")
+        for batch in data:
+            batch["input_ids"].clamp_(max=80)
+        data[0]["input_ids"][:4, 3] = data[1]["input_ids"][:4, 3] = secret
+        model = dyt.calibrate(original("gpt2"), data, method="carrier")
+        return model.transformer.h[0].ln_1.dyt_basis.table0[81:, 2]
+
+    change = (lookups(85) / lookups(90)).log()
+    assert (change - change.median()).abs().max() < 2e-3
