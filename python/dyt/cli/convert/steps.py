@@ -53,6 +53,8 @@ _COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3
 _COPIES_ON_DISK, _COPIES_IN_A_CHECKPOINT = 9, 4
 # The share of a run that has the rounding simulated. Before it, the ranges are still moving.
 _SIMULATED_SHARE = 0.5
+# After this much distilling, curves alone have caught up with a refit.
+_LONG_MINUTES, _LONG_STEPS = 2, 150
 
 
 def _check_int8(method: str, dtype: str) -> None:
@@ -203,12 +205,23 @@ class Conversion:
             return OwnText(self._workspace, self.task, self._seed)
         return None
 
+    @property
+    def _may_refit(self) -> bool:
+        """Whether curves may change the linear layers.
+
+        Those would magnify int8's rounding. And what they learn from the built-in text's random
+        words carries over less well than the original's weights do, once both are distilled.
+        """
+        request = self._request
+        is_long = (request.minutes or 0) >= _LONG_MINUTES or (request.steps or 0) >= _LONG_STEPS
+        return not (self._is_int8 or (is_long and self.dataset.is_builtin and not self._own_text))
+
     def _calibrated(self) -> nn.Module:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
         request = self._request
         batches = self._batches
-        if not self._is_int8:
+        if self._may_refit or self._may_carry:
             batches = carrying.fitted_batches(
                 self.dataset, self._seed, self._tokens, self._own_text
             )
@@ -224,9 +237,8 @@ class Conversion:
                 memory=carrying.Regressions(self._workspace),
             )
             # The plain swap is measured, and saved if it is the best, under its own name.
-            # Refitted layers would magnify int8's rounding, which the regressions know nothing of.
             method = request.method if self._may_carry else "curve"
-            calibration.run(method, may_swap=False, may_refit=not self._is_int8)
+            calibration.run(method, may_swap=False, may_refit=self._may_refit)
         if self._request.distils:
             carrying.save_fitted(self._workspace, model)
         return model

@@ -1,8 +1,7 @@
-"""Chooses the batches for the fit, and adds the kinds of text or picture that they are short of."""
+"""Chooses the batches for the fit, and adds the kinds of text that they are short of."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,7 +19,6 @@ MAX_BATCHES = 128
 # wide model needs some tokens for each channel, whatever they take.
 _MAX_VALUES, _FEWEST_TOKENS_A_CHANNEL = 29_000_000, 8
 _FEW_TOKENS = 4096
-_COPIES, _ENOUGH_PICTURES, _LEAST_CROP = 3, 640, 0.7
 _LONGEST = 2048
 # For each kind of added text: its length, and how many of the user's tokens call for one of its.
 _SHORT = ((1, 24), (4, 12), (12, 12))
@@ -48,31 +46,6 @@ def within_memory(batches: Iterable[Batch], first_tokens: int, width: int) -> Da
         chosen.append(batch)
     stride = max(math.ceil(tokens / max(_FEW_TOKENS, 4 * width)), 1)
     return Data(chosen, list(range(0, len(chosen), stride)))
-
-
-def with_more_pictures(batches: Sequence[Batch]) -> Iterator[Batch]:
-    """The batches, and then mirrored and cropped copies if they are pictures and nothing else.
-
-    A classifier's output depends on one token of each picture, so pictures are always too few.
-    """
-    yield from batches
-    given = [x for batch in batches for x in batch.values()]
-    are_pictures = all(isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] == 3 for x in given)
-    if len(given) != len(batches) or not are_pictures or not given[0].is_floating_point():
-        return
-    random, count = torch.Generator().manual_seed(0), sum(map(len, given))
-    for copy, batch in itertools.product(range(_COPIES), batches):
-        if count >= _ENOUGH_PICTURES:
-            return
-        ((key, x),) = batch.items()
-        count += len(x)
-        size, top, left = torch.rand(3, generator=random).tolist()
-        share = _LEAST_CROP + (1 - _LEAST_CROP) * size
-        for axis, place in ((2, top), (3, left)):
-            length = math.ceil(share * x.shape[axis])
-            x = x.narrow(axis, round(place * (x.shape[axis] - length)), length)
-        x = nn.functional.interpolate(x.float(), batch[key].shape[2:], mode="bicubic").to(x.dtype)
-        yield {key: x if copy % 2 else x.flip(3)}
 
 
 def with_more_text(model: nn.Module, data: Data, table_sizes: Sequence[int]) -> Data:

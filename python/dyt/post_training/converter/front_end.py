@@ -23,7 +23,7 @@ from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import undisturbed, unfused
 from dyt.layer import DyT
 from dyt.post_training.converter.algebra import Algebra
-from dyt.post_training.converter.data import Data, with_more_pictures, with_more_text, within_memory
+from dyt.post_training.converter.data import Data, with_more_text, within_memory
 from dyt.post_training.converter.importance import sensitivities
 from dyt.post_training.converter.installing import bias_of, install, new_layer
 from dyt.post_training.converter.lockstep import Pass, Replay
@@ -141,7 +141,7 @@ class FrontEnd:
             starts = (first.calls.get((self._norms_on([s])[0].module, 0)) for s in streams)
             width = max(stream.width for stream in streams)
             values = sum(start[0].numel() for start in starts if start)
-            data = within_memory(with_more_pictures(batches), values // width, width)
+            data = within_memory(batches, values // width, width)
         # A language model's output depends on all its tokens alike.
         is_text = [bool(stream.tables) and not stream.is_post_norm for stream in streams]
         if carries and is_text == [True]:
