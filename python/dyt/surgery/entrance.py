@@ -52,7 +52,7 @@ class StreamEntrance:
         elif self.lookups.get(number, (None, False))[1]:  # as GPT-2 does for token types
             self.lookups[len(self.tables)] = self.lookups[number]  # One too many, so it measures.
         elif type(table) is nn.Embedding:
-            (indices,) = (*args, *kwargs.values())
+            indices = args[0] if args else kwargs["input"]
             self.lookups[number] = nn.functional.embedding(indices, rows), _is_traced()
         elif not torch.compiler.is_dynamo_compiling():  # Its arguments may not be its indices.
             twin: Any = copy.copy(table)
