@@ -305,3 +305,18 @@ def test_curves_leave_a_tied_table_as_it_is():
     dyt.calibrate(model, [{"input_ids": torch.randint(32, (8, 16))} for _ in range(3)])
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     assert torch.equal(model.get_input_embeddings().weight, table)
+
+
+def test_a_model_that_cannot_be_recorded_gets_curves_alone():
+    class FixedBatch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.norm = nn.Embedding(8, 16), nn.LayerNorm(16)
+
+        def forward(self, input_ids):
+            return self.norm(self.table(input_ids.view(4, 6)))
+
+    data = [{"input_ids": torch.randint(8, (4, 6))} for _ in range(3)]
+    assert type(dyt.calibrate(FixedBatch(), data).norm) is dyt.DyT
+    with pytest.raises(ValueError, match="tracing it raised RuntimeError"):
+        dyt.calibrate(FixedBatch(), data, method="carrier")

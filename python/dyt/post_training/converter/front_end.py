@@ -18,7 +18,7 @@ from dyt.analysis.batches import Batch, device_of, few_examples, looking, run
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm
 from dyt.analysis.padding import Padding
-from dyt.analysis.recorder import Slot, record
+from dyt.analysis.recorder import Recorder, Slot, record
 from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import undisturbed, unfused
 from dyt.layer import DyT
@@ -53,7 +53,15 @@ class FrontEnd:
     ) -> None:
         self._model, self._norms = model, {norm.module: norm for norm in (*norms, *kept)}
         self._kept = {norm.module for norm in kept}
-        self._recording = record(model, few_examples(example, torch.arange(2)), self._norms)
+        self._obstacle: str | None = None  # to rewriting any linear layer
+        try:
+            self._recording = record(model, few_examples(example, torch.arange(2)), self._norms)
+        except Exception as error:  # It may take gradients in its pass, or count on its batch size.
+            self._recording = Recorder(model, self._norms).recording
+            self._obstacle = f"tracing it raised {type(error).__name__}: {error}"
+        # Merging would drop the biases that its layers gain, and rename those on the stream.
+        if any(comes_from(module, "peft") for module in model.modules()):
+            self._obstacle = "it has an adapter; merge that first"
         self._padding = Padding(model, self._norms)
         # Of the conversion that is under way.
         self._passes: Passes | None = None
@@ -74,10 +82,9 @@ class FrontEnd:
 
     def streams(self, carries: bool) -> list[Stream]:
         """Those that a method would rewrite. Raises Unsuitable if the carrier does not apply."""
-        # Merging would drop the biases that its layers gain, and rename those on the stream.
-        if any(comes_from(module, "peft") for module in self._model.modules()):
+        if self._obstacle:
             if carries:
-                raise Unsuitable("it has an adapter; merge that first")
+                raise Unsuitable(self._obstacle)
             return []
         options = core.Options(carries, "tanh", None, True, False)
         return core.plan(self._recording.graph, self._for_core(), options)
