@@ -81,7 +81,8 @@ class Guard(nn.Module):
             if kwargs.get(name) is not None:
                 refuse(f"{name} needs the original's basis", "use it")
         # GPT-2 looks these up in its table of tokens, and so would add a token's offset twice.
-        if kwargs.get("token_type_ids") is not None and self.has_tables > self.has_token_types:
+        has_types = kwargs.get("token_type_ids") is not None
+        if has_types and self.has_tables and not self.has_token_types:
             refuse("token_type_ids was not part of the conversion", "use it")
         check_arguments(model, args, kwargs)
         if self.depth not in (None, _depth_of(model)):
