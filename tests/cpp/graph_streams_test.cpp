@@ -174,7 +174,7 @@ TEST(Streams, AnActivationThatIsWrittenOutIsKnownByItsValues) {
 TEST(Streams, ABlockMayBeGatedButNotScaledOrReadFromOutside) {
   const auto gated = block_with([](Builder& b, NodeId y) {
     const NodeId up = b.linear("up", y);
-    return b.multiply(up, b.relu(b.linear("gate", y)));
+    return b.multiply(up, b.apply(Op::rectifier, "silu", {b.linear("gate", y)}));
   });
   EXPECT_TRUE(gated && gated->up && gated->up->weight < gated->first.weight);
   EXPECT_FALSE(
