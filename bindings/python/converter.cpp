@@ -10,7 +10,9 @@
 #include <utility>
 
 #include "areas.hpp"
+#include "convert/choice.hpp"
 #include "convert/convert.hpp"
+#include "convert/data.hpp"
 #include "tensor.hpp"
 
 namespace dyt::python {
@@ -184,6 +186,23 @@ void bind_results(const nb::module_& module) {
       .def_ro("streams", &core::Conversion::streams);
 }
 
+void bind_data(nb::module_& module) {
+  module.def("tokens_wanted", [](const std::vector<graph::Stream>& streams, bool carries) {
+    return core::tokens_wanted(streams, carries ? core::Method::carrier : core::Method::curve);
+  });
+  module.def("most_tokens", core::most_tokens);
+  module.def("stride_of_few", core::stride_of_few);
+  module.def("is_running_text", core::is_running_text);
+  nb::class_<core::Texts>(module, "Texts")
+      .def_ro("ids", &core::Texts::ids)
+      .def_ro("length", &core::Texts::length)
+      .def_ro("is_among_few", &core::Texts::is_among_few);
+  module.def("more_texts", [](const std::vector<std::int64_t>& tokens, Index longest,
+                              Index vocabulary, Index positions) {
+    return core::more_texts(tokens, longest, vocabulary, positions);
+  });
+}
+
 }  // namespace
 
 void bind_converter(nb::module_ module) {  // NOLINT(performance-unnecessary-value-param)
@@ -191,9 +210,9 @@ void bind_converter(nb::module_ module) {  // NOLINT(performance-unnecessary-val
   bind_inputs(module);
   bind_results(module);
   module.def("plan", core::plan);
-  module.def("tokens_wanted", [](const std::vector<graph::Stream>& streams, bool carries) {
-    return core::tokens_wanted(streams, carries ? core::Method::carrier : core::Method::curve);
-  });
+  bind_data(module);
+  module.def("prefers_carrier", core::prefers_carrier);
+  module.attr("BATCHES_FOR_ROUGH_CURVES") = core::kBatchesForRoughCurves;
   module.def("convert", [](nb::handle front_end, nb::handle algebra, const graph::Graph& graph,
                            std::vector<core::Norm> norms, core::Options options,
                            std::function<void(Index)> progress) {

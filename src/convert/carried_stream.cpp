@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "convert/massive.hpp"
 #include "convert/norms.hpp"
 #include "convert/tables.hpp"
 
@@ -14,7 +15,9 @@ constexpr double kDrift = 0.08;
 // The spread of the logarithm of the wrong slopes from which a block learns to pull one back.
 constexpr float kDisturbance = 0.04F;
 // A writer's share of the offset is far larger than its weights, which lose bits beside it.
-constexpr float kOffsetRounding = 1e-3F;
+constexpr Regression::Penalty kOffsetPenalty{.noise = 1e-3F, .tokens = 0.1F};
+// Few tokens reach a hinge's far end. A large weight there would wreck one that goes a little past.
+constexpr Regression::Penalty kSignalPenalty{.noise = 0, .tokens = 30};
 // Each change of alpha uses up some of its slack, so it must be worth this share of the error.
 constexpr double kNearlyBest = 0.03;
 constexpr float kMostStretch = 1.5F;  // Beyond that the curve's bend shows.
@@ -78,15 +81,19 @@ void CarriedStreamFit::enter(Passes& passes, const Stop& stop) {
 
 void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
   const Norm& norm = work_.norm(stop.norm);
-  Writers writers(work_, passes, stop, stage(), neurons_ ? neurons_->values() : Matrix());
+  const Vector sigmas = refits_ ? sigmas_of(work_.algebra, norm, original(passes, stop)) : Vector();
+  if (refits_ && neurons_ && !norm.is_kept) follow_massive_neuron(original(passes, stop), sigmas);
+  Writers writers(work_, passes, stop, stage(),
+                  neurons_ ? std::span(neurons_->values()) : std::span<const Matrix>());
   writers.change_basis(basis_.encode);
   writers.write_to(x_);
 
-  const Vector sigmas = refits_ ? sigmas_of(work_.algebra, norm, original(passes, stop)) : Vector();
   const bool is_relative = refits_ && has_offset(stage_);
-  Regression regression(work_, stop, writers.inputs(), writers.added_count(),
-                        is_relative ? without_massive_tokens(importance_, sigmas) : importance_);
-  if (refits_) writers.add(regression.fit(missing_signal(original(passes, stop), sigmas)), x_);
+  Regression regression(work_, stop, writers.inputs(),
+                        is_relative ? without_massive_tokens(importance_, sigmas) : importance_,
+                        neurons_ ? neurons_->ranges() : Vector());
+  if (refits_)
+    writers.add(regression.fit(missing_signal(original(passes, stop), sigmas), kSignalPenalty), x_);
   if (!has_offset(stage_)) {
     const float usual = usual_size(sigmas, importance_);
     slope_.alpha = to_bfloat16(1 / (kStraightFlatness * usual));
@@ -97,6 +104,26 @@ void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
     disturb(stop);
   }
   writers.store();
+}
+
+// Before the block's writer has written, so that `x_` is still the input of its DyT.
+void CarriedStreamFit::follow_massive_neuron(const Matrix& original, const Vector& sigmas) {
+  const std::vector<Index> tokens = massive_tokens(block_input_.sigmas, sigmas);
+  if (tokens.empty()) return;
+  Algebra& algebra = work_.algebra;
+  const graph::Writer& writer = *widening_writer(stage());
+  const Matrix y =
+      stream_.is_post_norm
+          ? x_
+          : output_of(algebra, work_.result.layers.at(writer.block->norm), Squash::tanh, x_);
+  const Matrix inputs = algebra.map(block_input_.estimate, y.rows_at(tokens));
+  const Matrix outputs = original.rows_at(tokens);
+  if (writer.gains) {
+    const Matrix gains = work_.read(*writer.gains, 1, stream_.width);
+    outputs.assign(algebra.product(outputs, Matrix::diagonal(gains[0])));
+  }
+  const Affine neuron = massive_neuron(work_, *writer.block, writer.linear, inputs, outputs);
+  neurons_->add_logarithms(work_, y, algebra.compose(neuron, block_input_.estimate), tokens);
 }
 
 CarriedStreamFit::Parts CarriedStreamFit::take_apart(const Norm& norm) const {
@@ -129,10 +156,10 @@ Matrix CarriedStreamFit::missing_signal(const Matrix& original, const Vector& si
 void CarriedStreamFit::fit_offsets(Writers& writers, Regression& regression, const Norm& norm) {
   const Parts parts = take_apart(norm);
   slope_ = slope_for(precision_.flatness * parts.spread, parts.sigmas, importance_);
-  if (writers.added_count() == 0) fit_alpha(writers, regression, parts);
+  if (!neurons_) fit_alpha(writers, regression, parts);
   Vector missing = offsets_for(work_.algebra, slope_, parts.signals, parts.sigmas);
   add_scaled(missing, parts.offsets, -1);
-  writers.add_to_all_channels(regression.fit(as_column(missing), kOffsetRounding), x_);
+  writers.add_to_all_channels(regression.fit(as_column(missing), kOffsetPenalty), x_);
 }
 
 // Attention does not see the offset, but the next alpha multiplies it. So alpha decides how much of
@@ -187,10 +214,12 @@ StreamFit::Output CarriedStreamFit::replace(Passes& passes, const Stop& stop) {
   Affine to_normalised = algebra.compose({basis_.decode, Vector(stream_.width)}, bare);
   const graph::Writer* next =
       is_last_stage() ? nullptr : widening_writer(stream_.stages[stage_ + 1]);
-  if (next != nullptr && next->block && next->block->norm == stop.norm) {
+  const bool starts_block = next != nullptr && next->block && next->block->norm == stop.norm;
+  if (starts_block) {
+    neurons_.emplace(*next->block);
     const Affine to_offset = algebra.compose({Matrix::of_row(basis_.meter), Vector(1)}, bare);
-    const bool has_probes = next->block->up && !stream_.is_post_norm;
-    neurons_.emplace(work_, *next->block, y, to_offset, to_normalised, has_probes);
+    neurons_->add_offset_hinges(work_, y, to_offset);
+    if (next->block->up && !stream_.is_post_norm) neurons_->add_probes(work_, y, to_normalised);
   }
   refits_ = refits_ || has_drifted(passes, stop, to_normalised, y);
   if (refits_) {
@@ -200,6 +229,11 @@ StreamFit::Output CarriedStreamFit::replace(Passes& passes, const Stop& stop) {
   }
   const Affine estimate = with_affine(to_normalised, norm);
   work_.add_result(stop.norm, layer);
+  if (starts_block && refits_) {
+    block_input_ = {estimate, stream_.is_post_norm
+                                  ? Vector()
+                                  : sigmas_of(algebra, norm, original(passes, stop))};
+  }
 
   if (is_last) {
     result_.exit = estimate;

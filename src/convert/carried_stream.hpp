@@ -28,6 +28,12 @@ class CarriedStreamFit final : public StreamFit {
     float spread = 0;  // the median root mean square of a signal
   };
 
+  // Of the feed-forward block that writes the next stage.
+  struct BlockInput {
+    Affine estimate;  // which gives it from the DyT's output
+    Vector sigmas;    // of the original's shortcut; none if that is a norm's output
+  };
+
   void enter(Passes& passes, const Stop& stop) override;
   void write(Passes& passes, const Stop& stop) override;
   Output replace(Passes& passes, const Stop& stop) override;
@@ -36,6 +42,7 @@ class CarriedStreamFit final : public StreamFit {
   [[nodiscard]] bool has_offset(std::size_t stage) const;
   [[nodiscard]] Parts take_apart(const Norm& norm) const;
   [[nodiscard]] Matrix missing_signal(const Matrix& original, const Vector& sigmas) const;
+  void follow_massive_neuron(const Matrix& original, const Vector& sigmas);
   void fit_offsets(Writers& writers, Regression& regression, const Norm& norm);
   void fit_alpha(const Writers& writers, Regression& regression, const Parts& parts);
   void disturb(const Stop& stop);
@@ -51,6 +58,7 @@ class CarriedStreamFit final : public StreamFit {
   Slope slope_;
   bool refits_;  // whether the linear layers are refitted to the original's stream
   std::optional<AddedNeurons> neurons_;
+  BlockInput block_input_;
 };
 
 }  // namespace dyt::converter

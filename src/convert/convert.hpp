@@ -79,9 +79,6 @@ std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Nor
 // tables and with no gates, is refitted only once it has left the original's course.
 bool is_likely_to_drift(const graph::Stream& stream);
 
-// How many tokens are worth gathering for a fit of these streams.
-Index tokens_wanted(const std::vector<graph::Stream>& streams, Method method);
-
 // Throws Unsuitable, std::invalid_argument for activations that are not finite, and whatever the
 // front end throws.
 Conversion convert(Model& model, Algebra& algebra, const Options& options);

@@ -19,7 +19,7 @@ void CurveStream::write(Passes& passes, const Stop& stop) {
   normalise(work_.algebra, norm, missing);
   missing.scale(usual);
   missing.add(x_, -1);
-  writers.add(Regression(work_, stop, writers.inputs(), 0, importance_).fit(missing), x_);
+  writers.add(Regression(work_, stop, writers.inputs(), importance_).fit(missing), x_);
   writers.store();
 }
 

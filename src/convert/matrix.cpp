@@ -2,6 +2,10 @@
 
 #include <sys/mman.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -13,12 +17,17 @@ namespace {
 
 constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::size_t kBeyondTheHeap = std::size_t{64} << 20;
 constexpr Index kTile = 32;
 
 // Touching a large matrix's memory one small page at a time takes longer than filling it.
 std::shared_ptr<void> allocate(std::size_t bytes) {
   const std::size_t alignment = bytes >= 2 * kHugePage ? kHugePage : kCacheLine;
   bytes = (bytes / alignment + 1) * alignment;
+#ifdef __GLIBC__
+  // These get pages of their own, beside those that a front end's passes have left empty.
+  if (bytes >= kBeyondTheHeap) malloc_trim(0);
+#endif
   void* memory = std::aligned_alloc(alignment, bytes);
   if (memory == nullptr) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE

@@ -4,30 +4,49 @@
 // a gated block a wrong slope feeds on itself, so there probes also measure the slope's error.
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "convert/work.hpp"
 
 namespace dyt::converter {
 
+// In each function, y is the output of the DyT that the block reads, and each map starts from it.
 class AddedNeurons {
  public:
-  // y is the output of the DyT that the block reads. `to_offset` gives from it the one value that
-  // the offset left there, and `to_normalised` what the norm gave before its weight and bias.
-  AddedNeurons(Work& work, const graph::FeedForward& block, const Matrix& y,
-               const Affine& to_offset, const Affine& to_normalised, bool has_probes);
+  explicit AddedNeurons(const graph::FeedForward& block) : block_(block) {}
 
-  // A row for each token.
-  [[nodiscard]] const Matrix& values() const { return values_; }
+  // `to_offset` gives the one value that the offset left in y.
+  void add_offset_hinges(Work& work, const Matrix& y, const Affine& to_offset);
+  // `to_normalised` gives what the norm did, before its weight and bias.
+  void add_probes(Work& work, const Matrix& y, const Affine& to_normalised);
+  // Hinges whose sum can stand for the logarithm of each of these outputs, up to its size at
+  // `tokens`. See massive.hpp.
+  void add_logarithms(Work& work, const Matrix& y, const Affine& to_values,
+                      std::span<const Index> tokens);
+
+  // In groups, each with a row for each token.
+  [[nodiscard]] const std::vector<Matrix>& values() const { return values_; }
+  // How large each one's value can get.
+  [[nodiscard]] const Vector& ranges() const { return ranges_; }
 
   // Appends them to the block's first layers.
   void store(Work& work) const;
 
  private:
-  void add_hinges(Work& work, const Matrix& y, const Affine& to_offset);
-  void add_probes(Work& work, const Matrix& y, const Affine& to_normalised);
+  // It gives max(side * value - knot, 0), times a constant.
+  struct Hinge {
+    float side;
+    float knot;
+  };
+
+  void add_hinges(const Affine& to_value, const Vector& values, float range,
+                  std::span<const Hinge> hinges);
 
   graph::FeedForward block_;
-  Affine first_, up_;
-  Matrix values_;
+  std::vector<Affine> first_, up_;
+  std::vector<Matrix> values_;
+  Vector ranges_;
 };
 
 }  // namespace dyt::converter

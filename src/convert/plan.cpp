@@ -6,13 +6,6 @@ namespace dyt::converter {
 namespace {
 
 constexpr Index kNarrowestWidth = 4;
-// For each channel of the stream, in which a feed-forward block has about four neurons.
-constexpr Index kTokensForOffsets = 6;
-constexpr Index kTokensForRefits = 48;
-// In all. Curves leave larger errors, so their refits gain from more than a narrow stream needs.
-constexpr Index kTokensForCurves = 2048;
-constexpr Index kTokensForRefittedCurves = 40'000;
-constexpr Index kNarrowestTrained = 256;  // Anything narrower is a toy, and should be quick.
 
 using NormsByModule = std::map<ModuleId, const Norm*>;
 
@@ -81,17 +74,6 @@ bool is_likely_to_drift(const graph::Stream& stream) {
   };
   return stream.is_post_norm || stream.tables.empty() ||
          std::ranges::any_of(stream.stages, has_gates);
-}
-
-Index tokens_wanted(const std::vector<graph::Stream>& streams, Method method) {
-  if (method == Method::carrier && streams.size() == 1 && !is_likely_to_drift(streams[0])) {
-    return kTokensForOffsets * streams[0].width;
-  }
-  Index width = 0;
-  for (const graph::Stream& stream : streams) width = std::max(width, stream.width);
-  const bool takes_more = method == Method::curve && width >= kNarrowestTrained;
-  return std::max(kTokensForRefits * width,
-                  takes_more ? kTokensForRefittedCurves : kTokensForCurves);
 }
 
 std::vector<graph::Stream> plan(const graph::Graph& graph, const std::vector<Norm>& norms,

@@ -44,8 +44,9 @@ const graph::Writer* widening_writer(const graph::Stage& stage) {
 }
 
 Writers::Writers(Work& work, Passes& passes, const Stop& stop, const graph::Stage& stage,
-                 const Matrix& added)
-    : work_(work), stage_(stage), added_(added.columns()) {
+                 std::span<const Matrix> added)
+    : work_(work), stage_(stage) {
+  for (const Matrix& group : added) added_ += group.columns();
   const Index channels = stage.writers.front().linear.outputs;
   Index width = added_;
   for (const graph::Writer& writer : stage.writers) width += writer.linear.inputs;
@@ -69,7 +70,10 @@ Writers::Writers(Work& work, Passes& passes, const Stop& stop, const graph::Stag
     for (Index c = 0; c < channels; ++c) map_.bias[c] += factors[c] * old.bias[c];
     first += count;
   }
-  if (added_ > 0) inputs_.column_range(first, added_).assign(added);
+  for (const Matrix& group : added) {
+    inputs_.column_range(first, group.columns()).assign(group);
+    first += group.columns();
+  }
 }
 
 void Writers::change_basis(const Matrix& encode) {
@@ -121,7 +125,7 @@ void refit_estimate(Work& work, const Stop& stop, Affine& estimate, const Matrix
   wanted.scale(-1);
   work.algebra.add_map(estimate, y, wanted);
   wanted.scale(-1);
-  estimate.add(Regression(work, stop, y, 0, std::move(weights)).fit(wanted));
+  estimate.add(Regression(work, stop, y, std::move(weights)).fit(wanted));
 }
 
 void rewrite_readers(Work& work, const graph::StreamNorm& norm, const Affine& estimate) {

@@ -2,6 +2,7 @@
 // original's course. Both methods use these steps.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "convert/regression.hpp"
@@ -20,10 +21,9 @@ class Writers {
  public:
   // `added` has the values of any neurons that the stage's feed-forward block is to gain.
   Writers(Work& work, Passes& passes, const Stop& stop, const graph::Stage& stage,
-          const Matrix& added);
+          std::span<const Matrix> added);
 
   [[nodiscard]] const Matrix& inputs() const { return inputs_; }
-  [[nodiscard]] Index added_count() const { return added_; }
 
   // Before they have written: from now on they write encode * (what they did).
   void change_basis(const Matrix& encode);
@@ -42,7 +42,7 @@ class Writers {
  private:
   Work& work_;
   const graph::Stage& stage_;
-  Index added_;
+  Index added_ = 0;
   Matrix inputs_;
   Affine map_;
 };

@@ -23,6 +23,8 @@ constexpr double kWorthAnotherStep = 0.998;
 constexpr float kRounding = 2e-5F;
 // A feature that hardly varies about a large mean is mostly rounding, in bfloat16.
 constexpr float kNoiseIn16Bits = 4e-6F;
+// Hinges draw a curve by cancelling one another, which a whole penalty for noise would forbid.
+constexpr float kNoiseOfAdded = 0.02F;
 constexpr int kMostAttempts = 5;
 // The strength is chosen on this many random mixtures of the targets.
 constexpr Index kSketchWidth = 32;
@@ -43,17 +45,20 @@ Index run_length(const Stop& stop) {
   return example * std::max<Index>(std::min(stop.rows / kUsualRuns, kUsualRun) / example, 1);
 }
 
-Regression::Regression(Work& work, const Stop& stop, Matrix features, Index free, Vector weights)
-    : work_(work), features_(std::move(features)), free_(free), weights_(std::move(weights)) {
+Regression::Regression(Work& work, const Stop& stop, Matrix features, Vector weights, Vector ranges)
+    : work_(work),
+      features_(std::move(features)),
+      weights_(std::move(weights)),
+      ranges_(std::move(ranges)) {
   const Index length = run_length(stop);
   for (Index i = 0; i < features_.rows(); ++i) {
     (i / length % kHeldOutOneIn == 1 ? held_out_rows_ : fitted_rows_).push_back(i);
   }
 }
 
-Affine Regression::fit(const Matrix& targets, float noise) {
+Affine Regression::fit(const Matrix& targets, Penalty penalty) {
   return work_.remembered(targets.columns(), features_.columns(),
-                          [&] { return solve(targets, noise); });
+                          [&] { return solve(targets, penalty); });
 }
 
 void Regression::raise_weights(const Vector& weights) {
@@ -103,23 +108,26 @@ Matrix Regression::cross_sums(const Matrix& features, const Matrix& weighted) co
 }
 
 std::optional<Matrix> Regression::ridge(bool with_held_out, const Matrix& right, float strength,
-                                        float noise) const {
+                                        Penalty penalty) const {
   const Index width = features_.columns();
+  const Index own = width - std::ssize(ranges_);
   Vector squares(width);
   for (Index j = 0; j < width; ++j) squares[j] = fitted_sums_[j][j] + held_out_sums_[j][j];
-  Vector alive(squares.begin(), squares.end() - free_);
+  Vector alive(squares.begin(), squares.begin() + own);
   std::erase_if(alive, [](float square) { return !(square > 0); });
   const float usual = alive.empty() ? 1 : median(alive);
 
   const float total = fitted_sums_[width][width] + held_out_sums_[width][width];
-  float least = kRounding + noise;
+  float least = kRounding;
   for (int attempt = 0; attempt < kMostAttempts; ++attempt, least *= 10) {
     const Matrix sums = fitted_sums_.copy();
     if (with_held_out) sums.add(held_out_sums_);
     for (Index j = 0; j < width; ++j) {
-      const bool is_free = j >= width - free_ && squares[j] > 0;
-      sums[j][j] += least * squares[j] + kNoiseIn16Bits * total * centre_[j] * centre_[j] +
-                    (is_free ? 0 : strength * usual);
+      const bool is_added = j >= own && squares[j] > 0;
+      const float noise = least + penalty.noise * (is_added ? kNoiseOfAdded : 1);
+      const float pull =
+          is_added ? penalty.tokens * ranges_[j - own] * ranges_[j - own] : strength * usual;
+      sums[j][j] += noise * squares[j] + kNoiseIn16Bits * total * centre_[j] * centre_[j] + pull;
     }
     Matrix solution = right.copy();
     if (work_.algebra.solve(sums, solution) && is_finite(solution)) return solution;
@@ -136,7 +144,8 @@ Affine Regression::as_map(const Matrix& solution) const {
 }
 
 // `right` has the cross sums of all rows, and `targets` only the held-out rows.
-float Regression::choose_strength(const Matrix& right, const Matrix& targets, float noise) const {
+float Regression::choose_strength(const Matrix& right, const Matrix& targets,
+                                  Penalty penalty) const {
   Algebra& algebra = work_.algebra;
   const Matrix features = features_.rows_at(held_out_rows_);
   const Matrix weighted = targets.copy();
@@ -145,7 +154,7 @@ float Regression::choose_strength(const Matrix& right, const Matrix& targets, fl
   of_fitted.add(cross_sums(features, weighted), -1);
 
   const auto error_at = [&](float strength) {
-    const std::optional<Matrix> solution = ridge(false, of_fitted, strength, noise);
+    const std::optional<Matrix> solution = ridge(false, of_fitted, strength, penalty);
     if (!solution) return std::numeric_limits<double>::infinity();
     const Matrix errors = algebra.map(as_map(*solution), features);
     errors.add(targets, -1);
@@ -172,7 +181,7 @@ float Regression::choose_strength(const Matrix& right, const Matrix& targets, fl
   return best;
 }
 
-Affine Regression::solve(const Matrix& targets, float noise) {
+Affine Regression::solve(const Matrix& targets, Penalty penalty) {
   Algebra& algebra = work_.algebra;
   if (centre_.empty()) make_sums();
   const Vector mean = weighted_mean(targets, weights_);
@@ -195,12 +204,12 @@ Affine Regression::solve(const Matrix& targets, float noise) {
       std::mt19937 random(0);  // of its own, so that a resumed run draws the same elsewhere
       const Matrix mix = Matrix::gaussian(targets.columns(), kSketchWidth, random);
       strength =
-          choose_strength(algebra.product(right, mix), algebra.product(held_out, mix), noise);
+          choose_strength(algebra.product(right, mix), algebra.product(held_out, mix), penalty);
     } else {
-      strength = choose_strength(right, held_out, noise);
+      strength = choose_strength(right, held_out, penalty);
     }
   }
-  const std::optional<Matrix> solution = ridge(true, right, strength, noise);
+  const std::optional<Matrix> solution = ridge(true, right, strength, penalty);
   if (!solution) throw Unsuitable("its activations are NaN, infinite or huge on these batches");
   Affine map = as_map(*solution);
   add_scaled(map.bias, mean, 1);

@@ -12,30 +12,35 @@ namespace dyt::converter {
 
 class Regression {
  public:
-  // The ridge does not pull on the last `free` features. Rows count by their `weights`.
-  Regression(Work& work, const Stop& stop, Matrix features, Index free, Vector weights);
+  struct Penalty {
+    float noise = 0;   // the variance that rounding will add to each feature, as a share of its own
+    float tokens = 0;  // for each added feature: made-up ones, with it at its range and no target
+  };
 
-  // `noise` is the variance that rounding will add to each feature, as a share of its own.
-  Affine fit(const Matrix& targets, float noise = 0);
+  // Rows count by their `weights`. The last features are added neurons, each with one of `ranges`.
+  // Those have a scale of their own, so only a Penalty pulls on them.
+  Regression(Work& work, const Stop& stop, Matrix features, Vector weights, Vector ranges = {});
+
+  Affine fit(const Matrix& targets, Penalty penalty = {0, 0});
 
   // For later fits. No weight may fall. It costs as much as the rows that change.
   void raise_weights(const Vector& weights);
 
  private:
-  Affine solve(const Matrix& targets, float noise);
+  Affine solve(const Matrix& targets, Penalty penalty);
   void make_sums();
   void add_rows(const Vector& weights);
   [[nodiscard]] Matrix cross_sums(const Matrix& features, const Matrix& weighted) const;
   [[nodiscard]] std::optional<Matrix> ridge(bool with_held_out, const Matrix& right, float strength,
-                                            float noise) const;
+                                            Penalty penalty) const;
   [[nodiscard]] float choose_strength(const Matrix& right, const Matrix& targets,
-                                      float noise) const;
+                                      Penalty penalty) const;
   [[nodiscard]] Affine as_map(const Matrix& solution) const;
 
   Work& work_;
   Matrix features_;
-  Index free_;
   Vector weights_;
+  Vector ranges_;
   std::vector<Index> fitted_rows_, held_out_rows_;
   // Sums of products of the features, less `centre_`, and of a last feature that is always 1.
   Vector centre_;

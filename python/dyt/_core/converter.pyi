@@ -61,8 +61,24 @@ class Conversion:
     carried: list[CarriedStream]
     streams: list[Stream]
 
+class Texts:
+    ids: list[int]
+    length: int
+    is_among_few: bool
+
+BATCHES_FOR_ROUGH_CURVES: int
+
 def plan(graph: Graph, norms: Sequence[Norm], options: Options, /) -> list[Stream]: ...
 def tokens_wanted(streams: Sequence[Stream], carries: bool, /) -> int: ...
+def most_tokens(width: int, /) -> int: ...
+def stride_of_few(tokens: int, width: int, /) -> int: ...
+def is_running_text(stream: Stream, /) -> bool: ...
+def more_texts(
+    tokens: Sequence[int], longest: int, vocabulary: int, positions: int, /
+) -> list[Texts]: ...
+def prefers_carrier(
+    carrier: Sequence[float], rough_curves: Callable[[], float], curves: Callable[[], float], /
+) -> bool: ...
 def convert(
     front_end: object,
     algebra: object,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -57,6 +58,15 @@ class Norm:
     @property
     def bias(self) -> Tensor | None:
         return self._values(self._behaviour.bias)
+
+    def weight_and_bias(self) -> tuple[Tensor, Tensor]:
+        """Flat, in float32 and on the CPU. Ones and zeros stand for those that it lacks."""
+        ones = torch.ones(math.prod(self.normalized_shape), device="cpu")
+        weight, bias = self.weight, self.bias
+        return (
+            ones if weight is None else weight.flatten().to(ones),
+            0 * ones if bias is None else bias.flatten().to(ones),
+        )
 
     @property
     def dtype(self) -> torch.dtype:

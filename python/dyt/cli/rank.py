@@ -56,8 +56,9 @@ def rank(
 def _ranking(dataset: Any, wanted: float | None) -> dict[str, Any]:
     from dyt.cli.convert.carrying import sharing_weights
     from dyt.cli.inputs import calibration_batches
-    from dyt.post_training.calibration import Batches, Calibration, norms_to_replace
+    from dyt.post_training.calibration import Batches, Calibration
     from dyt.post_training.ranking import each_alone, fewest_to_keep
+    from dyt.post_training.reach import norms_to_replace
     from dyt.tasks.quality import Quality, Reference
 
     task, fitted = dataset.task, calibration_batches(dataset, seed=0)

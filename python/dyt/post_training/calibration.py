@@ -11,29 +11,29 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dyt._core.converter import Unsuitable, tokens_wanted
-from dyt.analysis.batches import Batch, Call, check_model, looking, run_watched, sent_to, watching
-from dyt.analysis.made_up_inputs import comes_from
-from dyt.analysis.norms import Norm, find_norms
+from dyt._core.converter import BATCHES_FOR_ROUGH_CURVES, Unsuitable, prefers_carrier, tokens_wanted
+from dyt.analysis.batches import Batch, check_model
+from dyt.analysis.norms import Norm
 from dyt.analysis.outputs import NoTensor
-from dyt.analysis.selection import Selection, select
+from dyt.analysis.selection import Selection
 from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tensors import tensors_in
 from dyt.hub.record import replace_norms
 from dyt.ops.checks import check_squash
-from dyt.post_training import curves
 from dyt.post_training.converter.data import MAX_BATCHES
 from dyt.post_training.converter.front_end import FrontEnd, Memory
 from dyt.post_training.precision import check_dtype, narrowest
+from dyt.post_training.reach import account_for_idle, reached_norms
 from dyt.post_training.sample import all_of, draw
 from dyt.post_training.select_best import (
     MOST_HELD_OUT,
     Judge,
     Layers,
     beats,
+    enough_of,
     hold_out,
     is_in_doubt,
     prefers_second,
@@ -47,10 +47,6 @@ Model = TypeVar("Model", bound=nn.Module)
 Method = Literal["auto", "carrier", "curve"]
 Progress = Callable[[int, int], None]
 
-# Unless a carrier is close, "auto" fits rough curves on this many batches. One with less than this
-# share of their distance is taken without the whole fit, which costs as much as the carrier.
-_FIRST_LOOK, _CLEARLY_BETTER = 2, 0.25
-
 _log = logging.getLogger("dyt")
 
 _FITTED_BATCHES = 32
@@ -63,7 +59,6 @@ _NO_CARRIER = (
     'method="carrier" cannot convert this model, which is unchanged: {}. '
     'method="curve" takes any model'
 )
-_LIBRARIES = ("transformers", "timm", "diffusers")
 
 
 @ignoring_default_device()
@@ -98,7 +93,7 @@ def calibrate(
         model: Any module.
         batches: Dicts of keyword arguments for the model, in any order. The fit wants up to 48
             tokens for each channel of the stream. It takes a sample of up to 128 batches, and of
-            those as many as keep it to 3 GB: 38,000 tokens at width 768. The sample is drawn from
+            those as many as keep it to 1 GB: 22,000 tokens at width 768. The sample is drawn from
             all batches, or from the first 2,048 if `batches` has no length. Padding is left out
             where a batch has a mask. One batch in eight, and 4 at most, is held out to choose by;
             a lone batch is divided.
@@ -175,7 +170,7 @@ class Calibration:
         self._progress: Progress = progress or (lambda *_: None)
         self._fitted = list(batches.fitted)
         spare = itertools.chain(batches.held_out, batches.others)
-        self._norms, kept = _survey(model, batches.first, self._fitted, spare, keep)
+        self._norms, kept = reached_norms(model, batches.first, self._fitted, spare, keep)
         self._front_end = FrontEnd(model, batches.first, self._norms.values(), kept)
         # With nothing held out, a result can still be checked against the plain swap.
         self._judged = batches.held_out or batches.fitted
@@ -195,7 +190,7 @@ class Calibration:
             else:
                 self._best_curves(may_swap)
             replaced = set(self._norms).difference(self._model.modules())
-            _account_for(self._model, [n for m, n in self._norms.items() if m not in replaced])
+            account_for_idle(self._model, [n for m, n in self._norms.items() if m not in replaced])
         except BaseException:
             self._original.restore()
             raise
@@ -213,7 +208,7 @@ class Calibration:
 
     def _carry(self) -> tuple[Judge, list[float]]:
         try:
-            judge = Judge(self._task, self._model, self._judged, self._dtype)
+            judge = Judge(self._task, self._model, enough_of(self._judged), self._dtype)
         except NoTensor:
             raise Unsuitable("its output holds no tensor by which to check the result") from None
         narrow = narrowest(self._model, self._dtype)
@@ -249,17 +244,17 @@ class Calibration:
             _log.info(_NO_CARRIER.format(reason))
             self._best_curves(may_swap)
             return
-        if max(ours) <= 1 or sum(ours) < _CLEARLY_BETTER * self._rough_distance(judge):
-            return
         carried = Snapshot(self._model)
-        self._best_curves(may_swap)
-        if sum(ours) < (theirs := sum(judge.distances())):
+
+        def curves() -> float:
+            self._best_curves(may_swap)
+            return sum(judge.distances())
+
+        if prefers_carrier(ours, lambda: self._rough_distance(judge), curves):
             self._original.restore()
             carried.restore()
         else:
-            _log.info(
-                "the carrier's held-out error is %.3g, and the curves' %.3g", sum(ours), theirs
-            )
+            _log.info("the carrier's held-out error is %.3g, and the curves' is less", sum(ours))
 
     @contextlib.contextmanager
     def _as_original(self) -> Iterator[None]:
@@ -273,7 +268,7 @@ class Calibration:
 
     def _rough_distance(self, judge: Judge) -> float:
         with self._as_original(), contextlib.suppress(ValueError):  # They may reach no norm.
-            self._fit(self._fitted[:_FIRST_LOOK], uses_streams=False)
+            self._fit(self._fitted[:BATCHES_FOR_ROUGH_CURVES], uses_streams=False)
             if math.isfinite(distance := sum(judge.distances())):
                 return distance
         return 0
@@ -337,7 +332,7 @@ def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> tup
 
     Raises ValueError if it is "carrier" and cannot.
     """
-    norms, kept = _survey(model, batch, [], [], keep)
+    norms, kept = reached_norms(model, batch, [], [], keep)
     front_end, carries = FrontEnd(model, batch, norms.values(), kept), method != "curve"
     try:
         if carries:
@@ -351,83 +346,3 @@ def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> tup
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:
     return {m: make_dyt(n, alpha=_PLAIN_ALPHA, squash=squash, bias=True) for m, n in norms.items()}
-
-
-def norms_to_replace(model: nn.Module, batch: Batch, keep: Selection) -> list[Norm]:
-    """Every LayerNorm and RMSNorm for which a DyT can stand, less those that `keep` names."""
-    return _chosen(model, find_norms(model, sent_to(model, batch)), keep)
-
-
-def _chosen(model: nn.Module, norms: list[Norm], keep: Selection) -> list[Norm]:
-    kept = select("keep", keep, norms, model)
-    chosen = [n for n in norms if n.can_be_fitted and n not in kept]
-    if not chosen:
-        raise ValueError(
-            "there is nothing to convert: "
-            + ("every norm is kept" if kept else "the model has no LayerNorm or RMSNorm to replace")
-        )
-    return chosen
-
-
-def _survey(
-    model: nn.Module, first: Batch, used: list[Batch], spare: Iterable[Batch], keep: Selection
-) -> tuple[dict[nn.Module, Norm], list[Norm]]:
-    """The norms to replace, each as a batch that reaches it shows it, and those that are kept.
-
-    If `used` leaves a norm out, those of `spare` that reach it are added to it.
-    """
-    keep = list(keep) if isinstance(keep, Iterator) else keep
-    norms = {norm.module: norm for norm in find_norms(model, sent_to(model, first))}
-    unseen = set(norms)
-
-    def reaches_more(batch: Batch) -> bool:
-        reached: set[nn.Module] = set()
-
-        def see(call: Call, x: Tensor) -> None:
-            reached.add(call[0])
-            if (norm := norms[call[0]]).convertible and norm.role != "unknown":
-                curves.tokens_of(norm, x)  # which names a norm that a batch does not fit
-
-        with looking(model), watching(unseen, see):
-            run_watched(model, batch)
-        if any(norms[module].role == "unknown" for module in reached):
-            traced = find_norms(model, sent_to(model, batch))
-            norms.update({norm.module: norm for norm in traced if norm.module in reached})
-        unseen.difference_update(reached)
-        return bool(reached)
-
-    def is_missing() -> bool:
-        chosen = _chosen(model, list(norms.values()), keep) if unseen else []
-        return any(norm.module in unseen and not _may_be_idle(model, norm) for norm in chosen)
-
-    for batch in used:
-        if unseen:
-            reaches_more(batch)
-    if used and is_missing():
-        for batch in spare:  # A rare branch may have slipped through the sample.
-            if reaches_more(batch):
-                used.append(batch)
-                if not is_missing():
-                    break
-    chosen = {norm.module: norm for norm in _chosen(model, list(norms.values()), keep)}
-    return chosen, [n for n in norms.values() if n.can_be_fitted and n.module not in chosen]
-
-
-def _may_be_idle(model: nn.Module, norm: Norm) -> bool:
-    """Whether it is by design, or by a router's choice, that no batch need reach this norm."""
-    path = norm.name.split(".")
-    parents = (model.get_submodule(".".join(path[:end])) for end in range(len(path)))
-    is_stock = any(comes_from(parent, library) for parent in parents for library in _LIBRARIES)
-    return is_stock or "expert" in norm.name.lower()
-
-
-def _account_for(model: nn.Module, idle: list[Norm]) -> None:
-    """A norm that stays computes what it did. A DyT that was never fitted would not."""
-    if missing := [norm.name for norm in idle if not _may_be_idle(model, norm)]:
-        raise ValueError(
-            f"no batch reaches {', '.join(missing)} with 2 tokens that are not padding; pass a "
-            f"list with batches that do, or leave the norms as they are with keep={missing}"
-        )
-    if idle:
-        names = ", ".join(norm.name for norm in idle)
-        _log.warning("These norms stay, as the batches do not reach them: %s", names)

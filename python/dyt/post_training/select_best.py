@@ -51,6 +51,12 @@ def _trimmed(batch: Batch) -> Batch:
     return few_examples(batch, torch.arange(count))
 
 
+def enough_of(batches: list[Batch]) -> list[Batch]:
+    """To judge a carrier by. Two long texts tell as much as four."""
+    ids = batches[0].get("input_ids")
+    return batches[:2] if isinstance(ids, Tensor) and ids.shape[-1] >= _LONG_TEXT else batches
+
+
 class Judge:
     """Remembers the original's outputs, and gives the distance of `model` as it is later."""
 

@@ -16,7 +16,7 @@ from dyt.layer import DyT
 from dyt.post_training.curves import first_input
 
 _ROUNDS = 9
-_SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.08, 3, 2
+_SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.04, 1.5, 1
 
 
 def time_both(original: nn.Module, converted: nn.Module, batch: Batch) -> dict[str, Any]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from dyt.data import media_files
 from dyt.data.example import Example
@@ -14,6 +17,8 @@ from dyt.tasks.encoding import Encoded, Encoder, groups
 
 _PICTURES = 4
 _LONGEST_SECONDS = 30  # Whisper hears no more.
+# A clip that fills less than this share of the model's input is joined with others of its pool.
+_SHORT, _POOL, _PAUSES_A_SECOND = 0.5, 64, 3
 
 
 class _MediaEncoder(Encoder):
@@ -48,19 +53,38 @@ class AudioEncoder(_MediaEncoder):
         ]
 
     def batches(self, examples: Iterable[Example], *, to_fit: bool = False) -> Iterator[Encoded]:
+        """To fit on, short clips also come joined, for a model that pads each to 30 seconds."""
+        room = getattr(self.processing.preprocessor, "n_samples", 0) if to_fit else 0
+        rng = random.Random(0)
+        for pool in groups(examples, _POOL if room else 1):
+            clips = {example: self._read(example) for example in pool}
+            for example in pool:
+                yield self._encode(clips[example], example)
+                if len(clips[example]) < _SHORT * room and example.label is None:
+                    yield self._joined(rng.sample(list(clips.items()), len(clips)), room)
+
+    def _joined(self, clips: Sequence[tuple[Example, Any]], room: int) -> Encoded:
+        """Otherwise nearly all of a fit's frames would be silence."""
+        pause = self.processing.preprocessor.sampling_rate // _PAUSES_A_SECOND
+        wave = np.concatenate([np.pad(clip, (0, pause)) for _, clip in clips])[:room]
+        return self._encode(wave, Example(tuple(f"{each}#{each.clip}" for each, _ in clips)))
+
+    def _encode(self, wave: Any, example: Example) -> Encoded:
         extractor = self.processing.preprocessor
-        rate = extractor.sampling_rate
-        for example in examples:
-            if example.label is None:
-                clip = media_files.read_clip(_file(example), example.clip, rate)
-            else:  # A label is that of the whole recording.
-                clip = media_files.read_clip(_file(example), 0, rate, _LONGEST_SECONDS + 1)
-            if len(clip) > _LONGEST_SECONDS * rate:
-                raise DataError(
-                    f"{example.file} is over {_LONGEST_SECONDS} seconds; cut it, with its label"
-                )
-            inputs = extractor([clip], sampling_rate=rate, return_tensors="pt")
-            yield Encoded(dict(inputs), [example])
+        inputs = extractor([wave], sampling_rate=extractor.sampling_rate, return_tensors="pt")
+        return Encoded(dict(inputs), [example])
+
+    def _read(self, example: Example) -> Any:
+        rate = self.processing.preprocessor.sampling_rate
+        if example.label is None:
+            clip = media_files.read_clip(_file(example), example.clip, rate)
+        else:  # A label is that of the whole recording.
+            clip = media_files.read_clip(_file(example), 0, rate, _LONGEST_SECONDS + 1)
+        if len(clip) > _LONGEST_SECONDS * rate:
+            raise DataError(
+                f"{example.file} is over {_LONGEST_SECONDS} seconds; cut it, with its label"
+            )
+        return clip
 
 
 def _file(example: Example) -> Path:

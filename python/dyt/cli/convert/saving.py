@@ -21,13 +21,14 @@ from dyt.cli.origin import RECORD
 from dyt.common.files import write_json
 from dyt.report import figures
 
-_PICTURE_BATCHES = 2
+_PICTURE_BATCHES = 2  # of two examples each
 
 
 def save(
     folder: Path, model: Any, original: Subject, record: dict[str, Any], batches: Sequence[Batch]
 ) -> None:
-    curves = dyt.probe(original.model, batches[:_PICTURE_BATCHES])
+    few = [few_examples(batch, torch.arange(2)) for batch in batches[:_PICTURE_BATCHES]]
+    curves = dyt.probe(original.model, few)
     figure = figures.overview_figure(curves, original.title)
     (folder / "s-curves.png").write_bytes(figures.png(figure))
     # A run that names no task is of a release that had other measures.
@@ -43,7 +44,7 @@ def save(
     facts = {"is_embedder": original.sentence_modules is not None, "has_picture": bool(histories)}
     (folder / "README.md").write_text(model_card(record, original.title, **facts), "utf-8")
     remove_paths(folder)
-    _check_reload(model, folder, few_examples(batches[0], torch.arange(2)))
+    _check_reload(model, folder, few_examples(few[0], torch.arange(1)))
 
 
 @torch.no_grad()

@@ -30,10 +30,11 @@ from dyt.cli.reading import fingerprint
 from dyt.cli.workspace import DISTILLATION, INT8_DISTILLATION, Workspace
 from dyt.hub.record import replace_norms
 from dyt.integer.simulation import Simulation
-from dyt.post_training.calibration import Batches, Calibration, norms_to_replace, outlook
+from dyt.post_training.calibration import Batches, Calibration, outlook
 from dyt.post_training.distillation import Distiller, Step
 from dyt.post_training.optimizer import lookup_tables
 from dyt.post_training.precision import running_in
+from dyt.post_training.reach import norms_to_replace
 from dyt.post_training.timing import time_both
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.replacement import make_dyt
@@ -153,7 +154,7 @@ class Conversion:
 
         with stage("Timing, drawing and saving"):
             self.timing = time_both(
-                self.original, student, few_examples(self._batches[0], torch.arange(2))
+                self.original, student, few_examples(self._batches[0], torch.arange(1))
             )
             record = self._record(student, saved, steps)
             saving.save(self._workspace.result, student, self.subject, record, self._batches)

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from dyt._core import converter as core
 from dyt.analysis.batches import Batch, looking, run_watched
 from dyt.analysis.checking import guessing
 from dyt.analysis.positions import position_limit
 from dyt.common.tensors import tensors_in
 
 MAX_BATCHES = 128
-# The fit holds about 25 values for each channel of each token, which this keeps to 3 GB. But a
-# wide model needs some tokens for each channel, whatever they take.
-_MAX_VALUES, _FEWEST_TOKENS_A_CHANNEL = 29_000_000, 8
-_FEW_TOKENS = 4096
-_LONGEST = 2048
-# For each kind of added text: its length, and how many of the user's tokens call for one of its.
-_SHORT = ((1, 24), (4, 12), (12, 12))
-_ODD, _ODD_SHARE = 32, 24
-_LONG_SHARE = 4
 _WITH_TEXT = {"attention_mask", "token_type_ids", "labels", "use_cache"}
 
 
@@ -34,7 +26,7 @@ class Data(NamedTuple):
 
 def within_memory(batches: Iterable[Batch], first_tokens: int, width: int) -> Data:
     """`first_tokens` is how many the first batch has on its streams."""
-    most = max(_MAX_VALUES // width, _FEWEST_TOKENS_A_CHANNEL * width)
+    most = core.most_tokens(width)
     chosen: list[Batch] = []
     tokens, first_size = 0.0, 0
     for batch in batches:
@@ -44,7 +36,7 @@ def within_memory(batches: Iterable[Batch], first_tokens: int, width: int) -> Da
             break
         tokens += first_tokens * size / first_size
         chosen.append(batch)
-    stride = max(math.ceil(tokens / max(_FEW_TOKENS, 4 * width)), 1)
+    stride = core.stride_of_few(round(tokens), width)
     return Data(chosen, list(range(0, len(chosen), stride)))
 
 
@@ -65,43 +57,14 @@ def with_more_text(model: nn.Module, data: Data, table_sizes: Sequence[int]) -> 
     if (tokens_table := getattr(model, "get_input_embeddings", None)) is not None:
         with guessing():
             vocabulary = len(tokens_table().weight)
-    positions = min(position_limit(model) or min(rest, default=0), _LONGEST)
+    positions = position_limit(model) or min(rest, default=0)
     batches, few = list(data.batches), list(data.few)
     longest = max(ids.shape[1] for ids in texts)
-    for rows, shown in _more_text(tokens, longest, vocabulary, positions):
+    more = core.more_texts(tokens.tolist(), longest, vocabulary, positions)
+    for length, kind in itertools.groupby(more, lambda each: each.length):
         with guessing(), looking(model):  # A model may take only one length.
-            run_watched(model, {key: rows[:1, : 2 * longest]})
-            few += [len(batches)] if shown else []
-            parts = [rows[:shown], *rows[shown:].split(max(_FEW_TOKENS // rows.shape[1], 1))]
-            batches += [{key: part} for part in parts if len(part)]
+            run_watched(model, {key: tokens[None, :1].repeat(1, min(length, 2 * longest))})
+            for each in kind:
+                few += [len(batches)] if each.is_among_few else []
+                batches.append({key: torch.tensor(each.ids).view(-1, length)})
     return Data(batches, few)
-
-
-def _more_text(
-    tokens: Tensor, longest: int, vocabulary: int, positions: int
-) -> Iterator[tuple[Tensor, int]]:
-    """Each kind, and how many of its rows the choice of a basis has to see."""
-    random = torch.Generator().manual_seed(0)
-
-    def windows(length: int, share: int) -> Tensor:
-        count = max(len(tokens) // (share * length), 2)
-        starts = torch.randint(len(tokens), (count, 1), generator=random)
-        return tokens[(starts + torch.arange(length)) % len(tokens)]
-
-    def anything(like: Tensor) -> Tensor:
-        return torch.randint(vocabulary, like.shape, generator=random)
-
-    # A position that the fit never saw gets the wrong offset.
-    if longest < positions:
-        yield windows(positions, _LONG_SHARE), 1
-    # Rare tokens and repeats, on which the fit would otherwise be a guess.
-    odd = windows(min(_ODD, longest), _ODD_SHARE)
-    odd[::2] = anything(odd[::2])
-    for number, row in enumerate(odd[1::2]):
-        row.copy_(row[torch.arange(len(row)) % (number % 4 + 1)])
-    yield odd, 0
-    # A text's first tokens are unlike the rest, and each text has only a few.
-    for length, share in _SHORT:
-        short = windows(min(length, longest), share)
-        short[::2, 0] = anything(short[::2, 0])
-        yield short, 32 if length == 1 else 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, Protocol
 
@@ -27,7 +26,7 @@ from dyt.post_training.converter.data import Data, with_more_text, within_memory
 from dyt.post_training.converter.importance import sensitivities
 from dyt.post_training.converter.installing import bias_of, install, new_layer
 from dyt.post_training.converter.lockstep import Pass, Replay
-from dyt.post_training.converter.passes import Disturbed, Passes, Route, follow
+from dyt.post_training.converter.passes import Disturbed, FirstOutputs, Passes, Route, follow
 from dyt.post_training.products import fast_products
 
 # How the passes run. Each is tried if the one before it fails, and takes longer.
@@ -66,18 +65,17 @@ class FrontEnd:
         # Of the conversion that is under way.
         self._passes: Passes | None = None
         self._written: dict[Slot, Tensor] = {}
+        self._outputs: FirstOutputs = {}
         self._new_layer: Callable[[Norm, core.Dyt], DyT] | None = None
 
     def _for_core(self) -> list[core.Norm]:
         found = []
         for number, module in enumerate(self._recording.modules):
             if norm := self._norms.get(module):
-                ones = torch.ones(math.prod(norm.normalized_shape))
-                weight = ones if norm.weight is None else norm.weight.flatten().to(ones)
-                bias = 0 * ones if norm.bias is None else norm.bias.flatten().to(ones)
                 roles = module in self._kept, norm.role in _ON_STREAMS
                 is_centred = norm.kind == "layernorm"
-                found.append(core.Norm(number, is_centred, norm.eps, weight, bias, *roles))
+                affine = norm.weight_and_bias()
+                found.append(core.Norm(number, is_centred, norm.eps, *affine, *roles))
         return found
 
     def streams(self, carries: bool) -> list[Stream]:
@@ -149,8 +147,7 @@ class FrontEnd:
             width = max(stream.width for stream in streams)
             values = sum(start[0].numel() for start in starts if start)
             data = within_memory(batches, values // width, width)
-        # A language model's output depends on all its tokens alike.
-        is_text = [bool(stream.tables) and not stream.is_post_norm for stream in streams]
+        is_text = list(map(core.is_running_text, streams))
         if carries and is_text == [True]:
             data = with_more_text(model, data, [table.rows for table in streams[0].tables])
         self._few, self._routes = data.few, [first]
@@ -198,7 +195,6 @@ class FrontEnd:
         """The graph does not show every way in which a model can move its channels about."""
         if not streams:
             return
-        assert self._passes
         found: dict[nn.Module, Tensor] = {}
         lasts = [self._norms_on([stream])[-1] for stream in streams]
         with contextlib.ExitStack() as stack:
@@ -210,7 +206,7 @@ class FrontEnd:
                 )
             run(self._model, self._routes[0].batch)
         for norm in lasts:
-            expected, real = self._passes.first_outputs[norm.module]
+            expected, real = self._outputs[norm.module]
             rows = found[norm.module].flatten(0, -2).to(expected)
             rows = (rows if real is None else rows[real])[: len(expected)]
             change = float((rows - expected).norm() / expected.norm())
@@ -236,11 +232,9 @@ class FrontEnd:
             context = self._snapshot.watching_writes
             new_pass = functools.partial(Pass, device=device_of(model), context=context)
         routes = [self._routes[place] for place in self._few] if is_few else self._routes
-        outputs = self._passes.first_outputs if self._passes and not streams else {}
         self._passes = Passes(
-            self._recording, self._norms, routes, tapped, new_pass, self._new_layer
+            self._recording, self._norms, routes, tapped, new_pass, self._new_layer, self._outputs
         )
-        self._passes.first_outputs |= outputs
         return self._passes
 
     def read(self, parameter: int, values: Tensor) -> None:

@@ -46,7 +46,9 @@ def sensitivities(
         noise = noise.to(output.values) * output.real[..., None]
         noise[:, 0] *= _FIRST
         torch.autograd.grad(output.values, leaves, noise, allow_unused=True)
-    return squares
+    # In one piece, since many small tensors would keep the pass's memory from being used again.
+    joined = torch.cat([torch.empty(0), *squares.values()])
+    return dict(zip(squares, joined.split([len(each) for each in squares.values()]), strict=True))
 
 
 @contextlib.contextmanager

@@ -142,9 +142,8 @@ def _fill(
         values[f"{TABLE}{number}"] = torch.cat([rows, scaled, torch.ones_like(scaled)], dim=1)
     if result.channel_scales is not None:
         originals = [norms[recording.modules[stage.norms[0].module]] for stage in stream.stages]
-        values["scales"], ones = result.channel_scales, torch.ones(stream.width)
-        weights = [ones if n.weight is None else n.weight.to(ones) for n in originals]
-        biases = [0 * ones if n.bias is None else n.bias.to(ones) for n in originals]
+        weights, biases = zip(*(norm.weight_and_bias() for norm in originals), strict=True)
+        values["scales"] = result.channel_scales
         values |= {"weights": torch.stack(weights), "biases": torch.stack(biases)}
     for name, buffer in model.get_submodule(f"{layout['norms'][0]}.{BASIS}").named_buffers():
         buffer.copy_(values.get(name, torch.ones(())))

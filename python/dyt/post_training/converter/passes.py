@@ -26,6 +26,8 @@ from dyt.post_training.curves import tokens_of
 from dyt.post_training.products import fast_products
 
 Norms = Mapping[nn.Module, Norm]
+# What each norm is meant to give on the first batch's first real tokens, and which those are.
+FirstOutputs = dict[nn.Module, tuple[Tensor, Tensor | None]]
 _Stop = tuple[Call, Tensor]
 _Paused = Pass[_Stop] | Replay[_Stop]
 
@@ -110,6 +112,7 @@ class Passes:
         tapped: Mapping[int, bool],
         new_pass: Callable[..., _Paused],
         new_layer: Callable[[Norm, core.Dyt], DyT] | None,
+        first_outputs: FirstOutputs,
     ) -> None:
         """`tapped` has the weights whose operands are kept, and whether each is a writer's.
 
@@ -119,7 +122,7 @@ class Passes:
         self._ids = {module: number for number, module in enumerate(recording.modules)}
         self._storages = {p: storage_of(recording.parameters[p].values) for p in tapped}
         self._tapped = {self._storages[p]: is_writer for p, is_writer in tapped.items()}
-        self._new_layer = new_layer
+        self._new_layer, self._first_outputs = new_layer, first_outputs
         self._layers: dict[nn.Module, DyT] = {}
         self._to_come = collections.Counter(call for route in routes for call in route.calls)
         self._pairs = [_Pair(route) for route in routes]
@@ -128,7 +131,6 @@ class Passes:
             pair.converted = new_pass(functools.partial(self._run_converted, pair))
         self._waiting = self._here = self._pairs  # at this stop; of those, on their routes
         self._call: Call
-        self.first_outputs: dict[nn.Module, tuple[Tensor, Tensor | None]] = {}  # and `real`
 
     def close(self) -> None:
         for pair in self._pairs:
@@ -238,7 +240,7 @@ class Passes:
             pair.outputs[self._call] = part
         first = self._pairs[0]
         sample = first.outputs[self._call][:_CHECKED_TOKENS].clone()
-        self.first_outputs[self._call[0]] = sample, first.real[self._call]
+        self._first_outputs[self._call[0]] = sample, first.real[self._call]
 
 
 class _Tapping(TorchDispatchMode):
