@@ -16,10 +16,14 @@ CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*
 # One CMake build serves the package and the C++ tests.
 BUILD := build/venv
 
-.PHONY: demo test lint format docs bench sweep gpu-check clean
+.PHONY: demo native test lint format docs bench sweep gpu-check clean
 
 demo: .venv/dyt.stamp
 	.venv/bin/dyt convert distilbert/distilgpt2 -o build/demo --minutes 0 --overwrite
+
+# The command build/native/dyt-onnx. Needs micromamba, mamba or conda, and no Python.
+native:
+	tools/native.sh
 
 test: .venv/dev.stamp .venv/dyt.stamp
 	.venv/bin/cmake $(BUILD) -DDYT_TESTS=ON

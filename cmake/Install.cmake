@@ -7,7 +7,7 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/dyt)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 
 install(TARGETS dyt EXPORT dyt COMPONENT library INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(DIRECTORY include/dyt TYPE INCLUDE COMPONENT library)
+install(DIRECTORY include/dyt TYPE INCLUDE COMPONENT library PATTERN onnx.hpp EXCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/dyt COMPONENT library)
 
 install(EXPORT dyt NAMESPACE dyt:: FILE dytTargets.cmake

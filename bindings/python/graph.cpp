@@ -189,6 +189,11 @@ void bind_roles(nb::module_& module) {
       .def_ro("embedding_groups", &Roles::embedding_groups)
       .def_ro("inline_norms", &Roles::inline_norms);
   module.def("find_roles", find_roles);
+  module.def("lies_on_a_stream", [](const std::string& name) {
+    dyt_role role = 0;
+    while (dyt_role_name(role) != nullptr && name != dyt_role_name(role)) ++role;
+    return lies_on_a_stream(static_cast<Role>(role));
+  });
 }
 
 void bind_readers(const nb::module_& module) {

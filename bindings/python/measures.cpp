@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "areas.hpp"
+#include "measures/held_out.hpp"
 #include "measures/labelled.hpp"
 #include "measures/verdict.hpp"
 #include "tensor.hpp"
@@ -143,6 +144,15 @@ void bind_comparison(const nb::module_& module) {
 
 void bind_measures(nb::module_ module) {
   using measures::Kind;
+  module.attr("HELD_OUT_ONE_IN") = measures::kHeldOutOneIn;
+  module.attr("MOST_HELD_OUT") = measures::kMostHeldOut;
+  module.attr("MOST_HELD_OUT_PICTURES") = measures::kMostHeldOutPictures;
+  module.attr("HELD_OUT_WINDOWS") = measures::kHeldOutWindows;
+  module.attr("ENOUGH_TOKENS") = measures::kEnoughTokens;
+  module.attr("ENOUGH_LONG_TEXTS") = measures::kEnoughLongTexts;
+  module.attr("VALIDATION_ONE_IN") = measures::kValidationOneIn;
+  module.attr("MOST_VALIDATED") = measures::kMostValidated;
+  module.attr("VALIDATION_BATCHES") = measures::kValidationBatches;
   nb::enum_<Kind>(module, "Kind")
       .value("NEXT_TOKEN", Kind::next_token)
       .value("DISTRIBUTION", Kind::distribution)

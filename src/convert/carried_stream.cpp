@@ -129,14 +129,14 @@ void CarriedStreamFit::follow_massive_neuron(const Matrix& original, const Vecto
 CarriedStreamFit::Parts CarriedStreamFit::take_apart(const Norm& norm) const {
   Algebra& algebra = work_.algebra;
   Parts parts{x_.copy(), Vector(x_.rows()), {}, 0};
-  Vector squares(x_.rows());
+  Vector spreads(x_.rows());
   algebra.for_rows(x_.rows(), [&](Index i) {
     parts.offsets[i] = dot(x_[i], basis_.meter);
     add_scaled(parts.signals[i], basis_.direction, -parts.offsets[i]);
-    squares[i] = mean_square(parts.signals[i]);
+    spreads[i] = std::sqrt(mean_square(parts.signals[i]));
   });
   parts.sigmas = sigmas_of(algebra, norm, algebra.product(parts.signals, transpose(basis_.decode)));
-  parts.spread = std::sqrt(std::max(usual_size(squares, importance_), 1e-30F));
+  parts.spread = std::max(usual_size(spreads, importance_), 1e-15F);
   return parts;
 }
 

@@ -24,6 +24,12 @@ struct Roles {
   std::vector<NodeId> inline_norms;  // normalisations and inverse roots of activations
 };
 
+// Whether a norm with this role reads a residual stream.
+constexpr bool lies_on_a_stream(Role role) {
+  return role == Role::attention || role == Role::mixer || role == Role::feed_forward ||
+         role == Role::post_norm;
+}
+
 Roles find_roles(const Graph& graph);
 
 }  // namespace dyt::graph

@@ -160,6 +160,7 @@ class Roles:
     embedding_groups: list[EmbeddingGroup]
     inline_norms: list[int]
 
+def lies_on_a_stream(role: str, /) -> bool: ...
 def find_roles(graph: Graph, /) -> Roles: ...
 
 class Product:

@@ -4,6 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
+HELD_OUT_ONE_IN: int
+MOST_HELD_OUT: int
+MOST_HELD_OUT_PICTURES: int
+HELD_OUT_WINDOWS: int
+ENOUGH_TOKENS: int
+ENOUGH_LONG_TEXTS: int
+VALIDATION_ONE_IN: int
+MOST_VALIDATED: int
+VALIDATION_BATCHES: int
 TITLES: dict[str, str]
 FEWEST_FOR_AN_INTERVAL: int
 

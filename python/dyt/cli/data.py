@@ -1,13 +1,14 @@
 """dyt data"""
 
+import contextlib
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from dyt.cli import options
-from dyt.cli.errors import one_line_errors
+from dyt.cli.errors import CommandError, one_line_errors
 from dyt.common.tables import printable
 
 VERSION = 1  # of what --json prints
@@ -27,6 +28,14 @@ def data(
             "template. No weights are fetched. By default, the most common kind of file is read."
         ),
     ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(
+            help="A folder for the inputs of --model, as NAME.npy, which dyt-onnx reads. It takes "
+            "4,096 examples and 1 GB at most, and loads the model."
+        ),
+    ] = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Show what --data would read from a file or a folder, and what it would skip.
@@ -34,13 +43,28 @@ def data(
     The JSON has the files that are read, those skipped with the reason for each, the column, the
     encoding, the number of examples, and the first of them.
     """
-    with one_line_errors():
+    with one_line_errors(), contextlib.ExitStack() as stack:
+        if save and model is None:
+            raise CommandError("--save writes one model's inputs; name it with --model")
         from dyt.cli.reading import chat_template, read, usual_modality
         from dyt.data import media_files
         from dyt.data.example import TextColumns
 
         if model is None:
             modality, preprocessor, columns = usual_modality(path), None, TextColumns()
+        elif save:
+            from dyt.cli import arrays
+            from dyt.cli.models import choose_device, load
+            from dyt.cli.workspace import Workspace
+            from dyt.tasks.dataset import Dataset
+
+            inputs = [path, Path(model)]
+            workspace = stack.enter_context(
+                Workspace(save, marker=arrays.MARKER, overwrite=overwrite, inputs=inputs)
+            )
+            task = load(model, choose_device("cpu"), copies=1).task
+            modality, columns = str(task.processing.modality), task.columns
+            preprocessor = task.processing.preprocessor
         else:
             from dyt.cli.models import load_reading
 
@@ -59,7 +83,7 @@ def data(
             media_files.identify(file)
             (media_files.count_clips if modality == "audio" else media_files.read_image)(file)
         texts = found.texts or [file.name for file in media]
-        record = {
+        record: dict[str, Any] = {
             "version": VERSION,
             "files": list(map(str, found.files)),
             "skipped": {str(file): reason for file, reason in found.skipped.items()},
@@ -74,6 +98,11 @@ def data(
             *_listed("Skipped", [f"{file} ({why})" for file, why in found.skipped.items()]),
             *_listed("First", [text[:_CHARACTERS_SHOWN] for text in texts[:_FIRST]]),
         ]
+        if save:
+            record["saved"] = arrays.save_arrays(Dataset(task, found.examples), workspace.result)
+            workspace.publish()
+            saved = [f"{save / name}.npy {tuple(shape)}" for name, shape in record["saved"].items()]
+            lines += _listed("Saved", saved)
         print(json.dumps(record, indent=1) if as_json else "\n".join(map(printable, lines)))
 
 

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import nn
@@ -327,11 +327,14 @@ def _check_carrier(front_end: FrontEnd, method: str) -> None:
         raise Unsuitable('"auto" leaves a post-norm model ordinary, so that it can be trained')
 
 
-def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> tuple[bool, int]:
-    """Whether a trace shows that `method` can carry a scale, and how many tokens the fit wants.
+class Outlook(NamedTuple):
+    carries: bool
+    tokens: int  # that the fit wants
+    examples: int  # the most that it holds, if they are as large as the one that was traced
 
-    Raises ValueError if it is "carrier" and cannot.
-    """
+
+def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> Outlook:
+    """What a trace shows of `method`. Raises ValueError if it is "carrier" and does not apply."""
     norms, kept = reached_norms(model, batch, [], [], keep)
     front_end, carries = FrontEnd(model, batch, norms.values(), kept), method != "curve"
     try:
@@ -341,7 +344,9 @@ def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> tup
         if method == "carrier":
             raise ValueError(_NO_CARRIER.format(reason)) from None
         carries = False
-    return carries, tokens_wanted(front_end.streams(carries), carries)
+    streams = front_end.streams(carries)
+    examples = front_end.most_batches_like(batch, streams) * len(tensors_in(dict(batch))[0])
+    return Outlook(carries, tokens_wanted(streams, carries), examples)
 
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:

@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from dyt._core import measures
 from dyt.analysis.batches import Batch
 from dyt.data.example import Example
 from dyt.data.files import DataError
@@ -15,11 +16,7 @@ from dyt.tasks.encoding import Encoded, Item
 from dyt.tasks.split import split
 from dyt.tasks.task import Task
 
-_HELD_OUT_ONE_IN = 3
-_VALIDATION_ONE_IN, _VALIDATION_EXAMPLES, _VALIDATION_BATCHES = 8, 32, 4
 _VALIDATION_SEED = 2**32
-# Long texts are slow to score, so past this many tokens, this many of them are enough.
-_ENOUGH_TOKENS, _ENOUGH_LONG_TEXTS = 16_384, 100
 
 
 class _Parts(NamedTuple):
@@ -39,11 +36,11 @@ class Dataset:
     def _parts(self) -> _Parts:
         encoder = self.task.encoder
         key, most = functools.cache(encoder.key), self._most_held_out
-        rest, held_out = split(self._examples, one_in=_HELD_OUT_ONE_IN, most=most, key=key)
+        rest, held_out = split(self._examples, one_in=measures.HELD_OUT_ONE_IN, most=most, key=key)
         if not held_out:
             raise DataError("the data has only one example, so none can be held out; pass more")
         fitted, validation = split(
-            rest, one_in=_VALIDATION_ONE_IN, most=_VALIDATION_EXAMPLES, key=key
+            rest, one_in=measures.VALIDATION_ONE_IN, most=measures.MOST_VALIDATED, key=key
         )
         return _Parts(*map(encoder.pieces, (fitted, validation or fitted, held_out)))
 
@@ -72,7 +69,7 @@ class Dataset:
             batches = self.stream(_VALIDATION_SEED)
         else:
             batches = (batch.inputs for batch in self.task.batches(self._parts.validation))
-        return list(itertools.islice(batches, _VALIDATION_BATCHES))
+        return list(itertools.islice(batches, measures.VALIDATION_BATCHES))
 
     @functools.cached_property
     def held_out(self) -> list[Encoded]:
@@ -83,7 +80,7 @@ class Dataset:
             batches.append(batch)
             count += len(batch.examples)
             tokens += batch.inputs["input_ids"].numel() if "input_ids" in batch.inputs else 0
-            if tokens >= _ENOUGH_TOKENS and count >= _ENOUGH_LONG_TEXTS:
+            if tokens >= measures.ENOUGH_TOKENS and count >= measures.ENOUGH_LONG_TEXTS:
                 break
         if not batches:
             raise DataError("the data is too short to hold any of it out; pass more")

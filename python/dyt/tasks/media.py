@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from dyt._core.measures import MOST_HELD_OUT_PICTURES
 from dyt.data import media_files
 from dyt.data.example import Example
 from dyt.data.files import DataError
@@ -31,7 +32,7 @@ class _MediaEncoder(Encoder):
 
 
 class PictureEncoder(_MediaEncoder):
-    held_out = 128
+    held_out = MOST_HELD_OUT_PICTURES
 
     def pieces(self, examples: Sequence[Example]) -> list[Example]:
         return [example for example in examples if media_files.count_pictures(_file(example))]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dyt._core.measures import HELD_OUT_WINDOWS
 from dyt.data.example import Example
 from dyt.data.files import DataError
 from dyt.tasks.encoding import Encoded, Processing, groups
@@ -20,7 +21,7 @@ _FEWEST_PASSAGES, _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 20, 40, 2000  # the last
 
 
 class RunningText(TextEncoder):
-    held_out = 32
+    held_out = HELD_OUT_WINDOWS
     joins_examples = True
 
     def __init__(self, model: Any, processing: Processing) -> None:

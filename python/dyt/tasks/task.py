@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dyt._core.measures import Kind
+from dyt._core.measures import MOST_HELD_OUT, Kind
 from dyt.analysis.batches import Batch, run_watched, sent_to
 from dyt.analysis.outputs import Output, read_output, with_all_tokens
 from dyt.data.example import Example, TextColumns
@@ -61,7 +61,7 @@ class Task:
     # What `--data` should hold, and whether the built-in text is as good.
     wanted_data = "examples like those that the model will meet"
     suits_builtin_text = False
-    most_held_out = 256
+    most_held_out = MOST_HELD_OUT
 
     def __init__(self, model: nn.Module, processing: Processing) -> None:
         """`model` is the original."""

@@ -16,6 +16,8 @@ from dyt.cli.convert.own_text import OwnText
 from dyt.cli.progress import say
 from dyt.cli.workspace import FITTED, REGRESSIONS, Workspace
 from dyt.common.files import flush
+from dyt.common.tensors import tensors_in
+from dyt.post_training.calibration import Outlook
 from dyt.post_training.converter.data import MAX_BATCHES
 from dyt.tasks.dataset import Dataset
 
@@ -32,11 +34,14 @@ def small_example(batch: Batch) -> Batch:
 
 
 def fitted_batches(
-    dataset: Dataset, seed: int, tokens: int, own_text: OwnText | None
+    dataset: Dataset, seed: int, outlook: Outlook, own_text: OwnText | None
 ) -> list[Batch]:
     if dataset.task.processing.modality != "text":
-        return list(itertools.islice(dataset.epoch(seed), MAX_BATCHES))
-    tokens = min(tokens, _MAX_TOKENS)
+        epoch = dataset.epoch(seed)
+        first = next(epoch)
+        count = min(outlook.examples // len(tensors_in(dict(first))[0]), MAX_BATCHES - 1)
+        return [first, *itertools.islice(epoch, count)]
+    tokens = min(outlook.tokens, _MAX_TOKENS)
     if own_text:
         return [{"input_ids": ids} for ids in own_text.to_fit(tokens).split(_BATCH)]
     batches: list[Batch] = []

@@ -96,9 +96,7 @@ class Conversion:
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         method = "curve" if wants_curves else request.method
         try:
-            self._may_carry, self._tokens = outlook(
-                self.original, self._example, request.keep, method
-            )
+            self._outlook = outlook(self.original, self._example, request.keep, method)
         except ValueError as error:
             raise CommandError(str(error)) from None
         self.quality: dict[str, Quality] = {}
@@ -222,9 +220,9 @@ class Conversion:
             return fitted
         request = self._request
         batches = self._batches
-        if self._may_refit or self._may_carry:
+        if self._may_refit or self._outlook.carries:
             batches = carrying.fitted_batches(
-                self.dataset, self._seed, self._tokens, self._own_text
+                self.dataset, self._seed, self._outlook, self._own_text
             )
         model = carrying.sharing_weights(self.original)
         with stage("Fitting each DyT") as update:
@@ -238,7 +236,7 @@ class Conversion:
                 memory=carrying.Regressions(self._workspace),
             )
             # The plain swap is measured, and saved if it is the best, under its own name.
-            method = request.method if self._may_carry else "curve"
+            method = request.method if self._outlook.carries else "curve"
             calibration.run(method, may_swap=False, may_refit=self._may_refit)
         if self._request.distils:
             carrying.save_fitted(self._workspace, model)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dyt._core import converter as core
 from dyt._core.converter import Unsuitable
-from dyt._core.graph import Linear, Stream
+from dyt._core.graph import Linear, Stream, lies_on_a_stream
 from dyt.analysis.batches import Batch, device_of, few_examples, looking, run
 from dyt.analysis.made_up_inputs import comes_from
 from dyt.analysis.norms import Norm
@@ -22,7 +22,7 @@ from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import undisturbed, unfused
 from dyt.layer import DyT
 from dyt.post_training.converter.algebra import Algebra
-from dyt.post_training.converter.data import Data, with_more_text, within_memory
+from dyt.post_training.converter.data import MAX_BATCHES, Data, with_more_text, within_memory
 from dyt.post_training.converter.importance import sensitivities
 from dyt.post_training.converter.installing import bias_of, install, new_layer
 from dyt.post_training.converter.lockstep import Pass, Replay
@@ -32,7 +32,6 @@ from dyt.post_training.products import fast_products
 # How the passes run. Each is tried if the one before it fails, and takes longer.
 Running = Literal["together", "by their own routes", "again for each norm"]
 
-_ON_STREAMS = ("attention", "mixer", "feed_forward", "post_norm")
 # How far a stream's last output may be from what the core worked out, and more for 16 bits.
 _TOLERANCE, _ROUNDINGS = 0.1, 40
 
@@ -72,7 +71,7 @@ class FrontEnd:
         found = []
         for number, module in enumerate(self._recording.modules):
             if norm := self._norms.get(module):
-                roles = module in self._kept, norm.role in _ON_STREAMS
+                roles = module in self._kept, lies_on_a_stream(norm.role)
                 is_centred = norm.kind == "layernorm"
                 affine = norm.weight_and_bias()
                 found.append(core.Norm(number, is_centred, norm.eps, *affine, *roles))
@@ -131,6 +130,24 @@ class FrontEnd:
         ids = (norm.module for s in streams for stage in s.stages for norm in stage.norms)
         return [self._norms[self._recording.modules[number]] for number in ids]
 
+    def _followed(self, batch: Batch) -> Route:
+        route = Route(batch, self._padding.of(batch), {})
+        follow(self._model, route, self._norms)
+        return route
+
+    def _size_of(self, route: Route, streams: list[Stream]) -> tuple[int, int]:
+        """How many tokens it has on the streams, counted at the width of the widest, and that."""
+        starts = (route.calls.get((self._norms_on([s])[0].module, 0)) for s in streams)
+        width = max(stream.width for stream in streams)
+        return sum(start[0].numel() for start in starts if start) // width, width
+
+    def most_batches_like(self, batch: Batch, streams: list[Stream]) -> int:
+        """That a fit of these streams holds in memory."""
+        if not streams:
+            return MAX_BATCHES
+        tokens, width = self._size_of(self._followed(batch), streams)
+        return core.most_tokens(width) // max(tokens, 1) + 1
+
     def _prepare(
         self,
         batches: Sequence[Batch],
@@ -139,14 +156,10 @@ class FrontEnd:
         tick: Callable[[], None],
     ) -> None:
         """`tick` is called after each backward pass, since together they take minutes."""
-        model, first = self._model, Route(batches[0], self._padding.of(batches[0]), {})
-        follow(model, first, self._norms)
+        model, first = self._model, self._followed(batches[0])
         data = Data(list(batches), [0, 1][: len(batches)])
         if streams:
-            starts = (first.calls.get((self._norms_on([s])[0].module, 0)) for s in streams)
-            width = max(stream.width for stream in streams)
-            values = sum(start[0].numel() for start in starts if start)
-            data = within_memory(batches, values // width, width)
+            data = within_memory(batches, *self._size_of(first, streams))
         is_text = list(map(core.is_running_text, streams))
         if carries and is_text == [True]:
             data = with_more_text(model, data, [table.rows for table in streams[0].tables])

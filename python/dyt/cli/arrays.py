@@ -1,0 +1,46 @@
+"""Saves the user's examples as a model's inputs, for programs that have no tokenizer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dyt.common.files import write_json
+from dyt.tasks.dataset import Dataset
+
+VERSION, MARKER = 1, "inputs.json"
+MOST_EXAMPLES, _MOST_BYTES = 4096, 10**9
+
+
+def save_arrays(dataset: Dataset, folder: Path) -> dict[str, Any]:
+    """Writes NAME.npy for each input. Of too many examples it takes a fixed random choice."""
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    size = 0
+    for batch in dataset.everything(MOST_EXAMPLES):
+        inputs = {name: x for name, x in batch.inputs.items() if isinstance(x, Tensor)}
+        for prefix in ("", "decoder_"):  # Rows of other batches may be longer.
+            if (ids := inputs.get(f"{prefix}input_ids")) is not None:
+                inputs.setdefault(f"{prefix}attention_mask", torch.ones_like(ids))
+        size += sum(x.nbytes for x in inputs.values())
+        if parts and size > _MOST_BYTES:
+            break
+        for name, x in inputs.items():
+            parts[name].append(x.cpu())
+    shapes = {}
+    for name, tensors in parts.items():
+        np.save(folder / f"{name}.npy", array := _joined(tensors))
+        shapes[name] = list(array.shape)
+    write_json(folder / MARKER, {"version": VERSION, "shapes": shapes})
+    return shapes
+
+
+def _joined(tensors: list[Tensor]) -> Any:
+    """Along the first axis. Each other one is padded at its end with zeros."""
+    largest = np.max([x.shape for x in tensors], axis=0)
+    ends = ([(0, 0), *((0, more) for more in (largest - x.shape)[1:])] for x in tensors)
+    return np.concatenate([np.pad(x.numpy(), end) for x, end in zip(tensors, ends, strict=True)])
