@@ -18,6 +18,7 @@ nav:
       - guides/monitor-training.md
       - guides/adopt.md
       - guides/convert-a-trained-model.md
+      - guides/convert-an-onnx-file.md
       - guides/carry-the-scale.md
       - guides/your-data.md
       - guides/read-the-verdict.md
@@ -34,6 +35,7 @@ nav:
   - Reference:
       - reference/python.md
       - reference/command-line.md
+      - reference/dyt-onnx.md
       - reference/layer.md
       - reference/recipes.md
       - reference/converter.md

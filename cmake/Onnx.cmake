@@ -39,7 +39,7 @@ cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR
   BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR} OUTPUT_VARIABLE dyt_way_to_libraries)
 # Most of a file's time goes into protobuf's headers, so each target is compiled as one.
 set_target_properties(dyt_onnx dyt-onnx PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
-  INSTALL_RPATH $ORIGIN/${dyt_way_to_libraries} INSTALL_RPATH_USE_LINK_PATH ON)
+  INSTALL_RPATH "$ORIGIN/${dyt_way_to_libraries};${dyt_their_folder}" INSTALL_RPATH_USE_LINK_PATH ON)
 # The arithmetic is the core's, the runtime's and the BLAS's.
 target_compile_options(dyt_onnx PRIVATE ${DYT_FLAGS} -O1)
 target_compile_options(dyt-onnx PRIVATE ${DYT_FLAGS} -O0)

@@ -28,12 +28,21 @@ if [ ! -d $build/bindings/onnxruntime/CMakeFiles/dyt_onnxruntime.dir ]; then
   echo "clang-tidy skips bindings/onnxruntime: ONNX Runtime's header was not found"
 fi
 
+native=$build/native.cpp
+for file in "$PWD"/src/{onnx,command}/*.cpp; do echo "#include \"$file\""; done >$native
+
 # One call of clang-tidy a line, the slowest first. The users of the install are in no build here.
 calls() {
   local warnings='-Iinclude -Wall -Wextra' file depth
   local shallow=(--extra-arg={-Xclang,-analyzer-config,-Xclang,mode=shallow})
   echo $unified "${shallow[*]}" -- -std=c++20 "$warnings" -isystem "'$python'" \
     -isystem "'$torch/include'" -isystem "'$torch/include/torch/csrc/api/include'"
+  if [ -d build/native/env ]; then
+    echo $native "${shallow[*]}" -- -std=c++20 "$warnings" -Isrc -DONNX_ML -DONNX_NAMESPACE=onnx \
+      "'-DDYT_VERSION=\"\"'" -isystem\ build/native/env/include{,/onnxruntime/core/session}
+  else
+    echo "clang-tidy skips dyt-onnx: run make native" >&2
+  fi
   python -c 'import json, sys; print(*{e["file"] for e in json.load(sys.stdin)}, sep="\n")' \
     <$build/compile_commands.json | grep -v nanobind | sort -r | while read -r file; do
     depth=${shallow[*]}
@@ -41,7 +50,7 @@ calls() {
     [[ $file =~ /(tests|benchmarks|bindings)/ ]] || depth=
     echo "'$file' $depth" -p $build
   done
-  echo examples/cpp/example.cpp "${shallow[*]}" -- -std=c++20 "$warnings"
+  for file in examples/{cpp,onnx}/*.cpp; do echo "$file" "${shallow[*]}" -- -std=c++20 "$warnings"; done
   for file in tests/package/*.c; do echo "$file" -- -std=c99 "$warnings"; done
   if [ -d build/ggml ]; then
     for file in {examples,benchmarks}/ggml/*.cpp; do

@@ -15,9 +15,11 @@ constexpr double kDrift = 0.08;
 // The spread of the logarithm of the wrong slopes from which a block learns to pull one back.
 constexpr float kDisturbance = 0.04F;
 // A writer's share of the offset is far larger than its weights, which lose bits beside it.
-constexpr Regression::Penalty kOffsetPenalty{.noise = 1e-3F, .tokens = 0.1F};
+constexpr Regression::Penalty kOffsetPenalty{.noise = 1e-3F, .made_up = 3e-6F};
 // Few tokens reach a hinge's far end. A large weight there would wreck one that goes a little past.
-constexpr Regression::Penalty kSignalPenalty{.noise = 0, .tokens = 30};
+constexpr Regression::Penalty kSignalPenalty{.noise = 0, .made_up = 1e-3F};
+// In a post-norm stream the hinges need large weights, to cancel the offset in the shortcut.
+constexpr Regression::Penalty kLeakPenalty{.noise = 0, .made_up = 1e-6F};
 // Each change of alpha uses up some of its slack, so it must be worth this share of the error.
 constexpr double kNearlyBest = 0.03;
 constexpr float kMostStretch = 1.5F;  // Beyond that the curve's bend shows.
@@ -74,8 +76,7 @@ void CarriedStreamFit::enter(Passes& passes, const Stop& stop) {
     result_.decode = basis_.decode;
     x_ = algebra.product(x_, transpose(basis_.encode));
   }
-  result_.entrance = slope_ =
-      slope_for(precision_.flatness * take_apart(norm).spread, sigmas, importance_);
+  result_.entrance = slope_ = slope_for(precision_.flatness * take_apart(norm).spread, sigmas);
   algebra.for_rows(x_.rows(), [&](Index i) { shift(x_[i], offset_for(slope_, sigmas[i])); });
 }
 
@@ -92,10 +93,11 @@ void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
   Regression regression(work_, stop, writers.inputs(),
                         is_relative ? without_massive_tokens(importance_, sigmas) : importance_,
                         neurons_ ? neurons_->ranges() : Vector());
+  const auto penalty = stream_.is_post_norm ? kLeakPenalty : kSignalPenalty;
   if (refits_)
-    writers.add(regression.fit(missing_signal(original(passes, stop), sigmas), kSignalPenalty), x_);
+    writers.add(regression.fit(missing_signal(original(passes, stop), sigmas), penalty), x_);
   if (!has_offset(stage_)) {
-    const float usual = usual_size(sigmas, importance_);
+    const float usual = median(sigmas);
     slope_.alpha = to_bfloat16(1 / (kStraightFlatness * usual));
     slope_ = {slope_.alpha, to_bfloat16(1 / (slope_.alpha * usual)), 0};
   } else if (!norm.is_kept) {
@@ -136,14 +138,14 @@ CarriedStreamFit::Parts CarriedStreamFit::take_apart(const Norm& norm) const {
     spreads[i] = std::sqrt(mean_square(parts.signals[i]));
   });
   parts.sigmas = sigmas_of(algebra, norm, algebra.product(parts.signals, transpose(basis_.decode)));
-  parts.spread = std::max(usual_size(spreads, importance_), 1e-15F);
+  parts.spread = std::max(median(spreads), 1e-15F);
   return parts;
 }
 
 // Where no offset will give each token its slope, the aim is that all have the same sigma.
 Matrix CarriedStreamFit::missing_signal(const Matrix& original, const Vector& sigmas) const {
   Matrix missing = work_.algebra.product(original, transpose(basis_.encode));
-  const float usual = usual_size(sigmas, importance_);
+  const float usual = median(sigmas);
   const bool equalises = !has_offset(stage_);
   work_.algebra.for_rows(x_.rows(), [&](Index i) {
     if (equalises) scale(missing[i], usual / sigmas[i]);
@@ -155,7 +157,7 @@ Matrix CarriedStreamFit::missing_signal(const Matrix& original, const Vector& si
 
 void CarriedStreamFit::fit_offsets(Writers& writers, Regression& regression, const Norm& norm) {
   const Parts parts = take_apart(norm);
-  slope_ = slope_for(precision_.flatness * parts.spread, parts.sigmas, importance_);
+  slope_ = slope_for(precision_.flatness * parts.spread, parts.sigmas);
   if (!neurons_) fit_alpha(writers, regression, parts);
   Vector missing = offsets_for(work_.algebra, slope_, parts.signals, parts.sigmas);
   add_scaled(missing, parts.offsets, -1);
@@ -256,7 +258,7 @@ StreamFit::Output CarriedStreamFit::keep(const Norm& norm) {
   const Parts parts = take_apart(norm);
   const float growth = is_last_stage() ? 1 : survey_.sigmas[stage_ + 1] / survey_.sigmas[stage_];
   result_.kept[norm.module] = slope_ =
-      slope_for(precision_.flatness * parts.spread * growth, parts.sigmas, importance_);
+      slope_for(precision_.flatness * parts.spread * growth, parts.sigmas);
   x_ = parts.signals;
   const Matrix decoded = work_.algebra.product(x_, transpose(basis_.decode));
   for (Index i = 0; i < x_.rows(); ++i) shift(x_[i], offset_for(slope_, parts.sigmas[i]));

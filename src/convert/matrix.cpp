@@ -18,8 +18,6 @@ namespace {
 constexpr std::size_t kCacheLine = 64;
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kBeyondTheHeap = std::size_t{64} << 20;
-// A few attention sinks can hold most of the weight, and must not set the scale for all the rest.
-constexpr float kMostUsual = 2;
 constexpr Index kTile = 32;
 
 // Touching a large matrix's memory one small page at a time takes longer than filling it.
@@ -189,19 +187,6 @@ float quantile(Vector values, double share) {
   const auto place = static_cast<Index>(share * static_cast<double>(values.size() - 1));
   std::ranges::nth_element(values, values.begin() + place);
   return values[place];
-}
-
-float usual_size(ConstRow values, ConstRow weights) {
-  std::vector<std::size_t> order(values.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::size_t i) { return values[i]; });
-  double left = std::accumulate(weights.begin(), weights.end(), 0.0) / 2;
-  const float middle = values[order[(order.size() - 1) / 2]];
-  for (const std::size_t i : order) {
-    left -= weights[i];
-    if (left <= 0) return std::clamp(values[i], middle, kMostUsual * middle);
-  }
-  return middle;
 }
 
 float to_bfloat16(double value) {

@@ -77,8 +77,6 @@ Vector matrix_times(const Matrix& matrix, ConstRow values);
 // The value below which lies this share of them. There must be one at least.
 float quantile(Vector values, double share);
 inline float median(Vector values) { return quantile(std::move(values), 0.5); }
-// The weighted median of sizes, held to between their plain median and twice that.
-float usual_size(ConstRow values, ConstRow weights);
 
 // To the 8 significant bits of bfloat16, so that no cast of the model changes the value.
 float to_bfloat16(double value);

@@ -53,8 +53,8 @@ Precision precision_for(std::optional<dyt_dtype> dtype) {
   return {64, 4};
 }
 
-Slope slope_for(float span, const Vector& sigmas, const Vector& weights) {
-  const float usual = usual_size(sigmas, weights);
+Slope slope_for(float span, const Vector& sigmas) {
+  const float usual = median(sigmas);
   Vector served = sigmas;
   std::erase_if(served, [&](float sigma) { return sigma < kSmallestServed * usual; });
   const float smallest = quantile(served, kSmallestShare);

@@ -14,9 +14,9 @@ struct Precision {
 
 Precision precision_for(std::optional<dyt_dtype> dtype);
 
-// The layer under which a token of the usual sigma needs no offset. `span` is the signal that
-// takes up one unit of the tanh.
-Slope slope_for(float span, const Vector& sigmas, const Vector& weights);
+// The layer under which a token of the median sigma needs no offset. `span` is the signal that
+// takes up one unit of the tanh. Weights would let a few attention sinks set both for all the rest.
+Slope slope_for(float span, const Vector& sigmas);
 
 // The same slope for a token with no offset, from another alpha.
 Slope with_alpha(const Slope& slope, float alpha);

@@ -30,7 +30,7 @@ Vector importance(Passes& passes, const Stop& stop) {
 }
 
 Vector without_massive_tokens(Vector weights, const Vector& sigmas) {
-  const float limit = kMassive * usual_size(sigmas, weights);
+  const float limit = kMassive * median(sigmas);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     if (sigmas[i] > limit) weights[i] *= (limit / sigmas[i]) * (limit / sigmas[i]);
   }

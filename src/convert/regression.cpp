@@ -125,8 +125,8 @@ std::optional<Matrix> Regression::ridge(bool with_held_out, const Matrix& right,
     for (Index j = 0; j < width; ++j) {
       const bool is_added = j >= own && squares[j] > 0;
       const float noise = least + penalty.noise * (is_added ? kNoiseOfAdded : 1);
-      const float pull =
-          is_added ? penalty.tokens * ranges_[j - own] * ranges_[j - own] : strength * usual;
+      const float pull = is_added ? penalty.made_up * total * ranges_[j - own] * ranges_[j - own]
+                                  : strength * usual;
       sums[j][j] += noise * squares[j] + kNoiseIn16Bits * total * centre_[j] * centre_[j] + pull;
     }
     Matrix solution = right.copy();

@@ -13,8 +13,9 @@ namespace dyt::converter {
 class Regression {
  public:
   struct Penalty {
-    float noise = 0;   // the variance that rounding will add to each feature, as a share of its own
-    float tokens = 0;  // for each added feature: made-up ones, with it at its range and no target
+    float noise = 0;  // the variance that rounding will add to each feature, as a share of its own
+    // As if this share of more tokens had an added neuron at its range, and a target of 0.
+    float made_up = 0;
   };
 
   // Rows count by their `weights`. The last features are added neurons, each with one of `ranges`.

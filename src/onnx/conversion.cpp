@@ -175,8 +175,8 @@ Conversion convert(const fs::path& model, const Data& data, const fs::path& outp
   }
   std::ranges::copy(subject.norms.skipped, std::back_inserter(result.kept));
 
-  result.quality =
-      scorer.judge(converted.network, scorer.enough_of(split.held_out), position_limit(subject), options.progress);
+  result.quality = scorer.judge(converted.network, scorer.enough_of(split.held_out),
+                                position_limit(subject), options.progress);
   result.quality.is_held_out = true;
   set_note(converted.network, kVersionKey, kVersion);
   set_note(converted.network, kDataKey, subject.examples.fingerprint());

@@ -91,7 +91,9 @@ std::string Editor::reduce_channels(const std::string& op, const std::string& x)
   return result;
 }
 
-std::string Editor::centred(const std::string& x) { return add("Sub", {x, reduce_channels("ReduceMean", x)}); }
+std::string Editor::centred(const std::string& x) {
+  return add("Sub", {x, reduce_channels("ReduceMean", x)});
+}
 
 std::string Editor::sigma(const std::string& x, double eps) {
   const std::string variance = reduce_channels("ReduceMean", add("Pow", {x, constant(2.0F)}));

@@ -58,13 +58,28 @@ def costs(runs: list[Run]) -> Iterator[list[str]]:
         ]
 
 
-def rewritten(page: str, runs: list[Run]) -> str:
+def front_ends(runs: list[Run]) -> Iterator[list[str]]:
+    for run in runs:
+        both = run["dyt"], run["dyt-onnx"]
+        yield [
+            run["model"],
+            run["method"],
+            *(f"{run['measure']} {each['mean']:.3f} ± {each['margin']:.3f}" for each in both),
+            " / ".join(f"{each['seconds']:.0f}" for each in both),
+            " / ".join(f"{each['peak_bytes'] / 1e9:.2f}" for each in both),
+            *("{median:.2f} ({low:.2f}-{high:.2f})".format(**x) for x in run["speeds"].values()),
+        ]
+
+
+def rewritten(page: str, runs: list[Run], pairs: list[Run]) -> str:
     heads = {
         language: ["model", "windows", *_DIVERGENCES, "worst token"],
         others: ["model", "method", "own data", "result"],
         costs: ["model", "method", "CPU minutes", "peak GB", "larger file", "time of a pass"],
     }
     tables = {rows.__name__: Table(head, [*rows(runs)]) for rows, head in heads.items()}
+    head = ["model", "method", "dyt", "dyt-onnx", "seconds", "peak GB", "speed at 1", "speed at 8"]
+    tables["front ends"] = Table(head, [*front_ends(pairs)])
     return with_blocks(page, {name: table.markdown() for name, table in tables.items()})
 
 
@@ -76,7 +91,8 @@ def main() -> None:
     arguments = parser.parse_args()
     runs = [read(path) for path in arguments.results.glob("*.json")]
     runs.sort(key=lambda run: (run["model"].lower(), run["method"], run["minutes"] or 0))
-    write_text(arguments.page, rewritten(arguments.page.read_text("utf-8"), runs))
+    pairs = [read(path) for path in sorted(arguments.results.glob("front-ends/*.json"))]
+    write_text(arguments.page, rewritten(arguments.page.read_text("utf-8"), runs, pairs))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,16 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <random>
+#include <set>
 
+#include "convert/choice.hpp"
 #include "convert/curves.hpp"
+#include "convert/data.hpp"
 #include "convert/offsets.hpp"
 #include "convert/regression.hpp"
 #include "plain_algebra.hpp"
@@ -74,6 +78,48 @@ TEST(Convert, RefittingBeatsCurvesAloneAndACarriedScaleBeatsBoth) {
   }
 }
 
+TEST(Convert, OnlyABlockWithAMassiveNeuronGainsHingesForItsLogarithm) {
+  ToyModel model(false, 3, 0);
+  const double ordinary = error_after(model, {.method = Method::carrier});
+  // It fires for one token in ten, and then multiplies that token's sigma by up to 30.
+  scale(model.original.layers[0].weight[0], 200);
+  model.original.layers[0].bias[0] = -200;
+  EXPECT_LT(error_after(model, {.method = Method::carrier}), 1.5 * ordinary);
+  PlainAlgebra algebra;
+  convert(model, algebra, {.method = Method::carrier});
+  EXPECT_EQ(model.converted.layers[0].weight.rows(), kChannels + 16);
+  EXPECT_EQ(model.converted.layers[2].weight.rows(), kChannels + 8);
+}
+
+TEST(Convert, AutoFitsCurvesOnlyWhereTheyCouldWin) {
+  const auto never = []() -> double { throw std::logic_error("it was fitted"); };
+  const auto gives = [](double distance) { return [distance] { return distance; }; };
+  EXPECT_TRUE(prefers_carrier({1, 0.5}, never, never));
+  EXPECT_TRUE(prefers_carrier({2, 0.5}, gives(11), never));
+  EXPECT_TRUE(prefers_carrier({2, 0.5}, gives(9), gives(2.6)));
+  EXPECT_FALSE(prefers_carrier({2, 0.5}, gives(9), gives(2.4)));
+  EXPECT_FALSE(prefers_carrier({std::numeric_limits<double>::infinity()}, gives(9), gives(9)));
+}
+
+TEST(Convert, AddedTextsFitTheModelAndHaveTokensThatTheDataLacks) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 50; ++trial) {
+    const auto up_to = [&](Index most) { return static_cast<Index>(1 + random() % most); };
+    const Index longest = up_to(40), positions = longest + up_to(3000);
+    std::vector<std::int64_t> tokens(up_to(5000));
+    std::ranges::generate(tokens, [&] { return random() % 10; });
+    std::set<Index> lengths, ids;
+    for (const Texts& texts : more_texts(tokens, longest, 1000, positions)) {
+      EXPECT_EQ(std::ssize(texts.ids) % texts.length, 0);
+      lengths.insert(texts.length);
+      ids.insert(texts.ids.begin(), texts.ids.end());
+    }
+    EXPECT_EQ(*lengths.begin(), 1);
+    EXPECT_EQ(*lengths.rbegin(), std::min<Index>(positions, 2048));
+    EXPECT_TRUE(*ids.begin() >= 0 && *ids.rbegin() >= 10 && *ids.rbegin() < 1000);
+  }
+}
+
 TEST(Convert, CurvesAloneChangeNoLinearLayer) {
   ToyModel model(false, 2, 0);
   PlainAlgebra algebra;
@@ -114,9 +160,9 @@ class Fits : public testing::Test {
   Work work{model, algebra, options};
   std::mt19937 random{3};
 
-  Regression regression(const Matrix& features, Vector weights) {
+  Regression regression(const Matrix& features, Vector weights, Vector ranges = {}) {
     const Stop stop{0, true, features.rows(), 0, features.rows()};
-    return {work, stop, features, 0, std::move(weights)};
+    return {work, stop, features, std::move(weights), std::move(ranges)};
   }
 };
 
@@ -130,6 +176,18 @@ TEST_F(Fits, ARegressionFindsAMapThatIsThereAndLittleInNoise) {
   // Plain least squares would give each weight a mean square of 1 / 360.
   const Affine none = regression(features, Vector(400, 1)).fit(Matrix::gaussian(400, 40, random));
   EXPECT_LT(mean_square(none.weight[0]), 0.1 / 360);
+}
+
+TEST_F(Fits, AHingeThatOneTokenBarelyReachesGetsNoLargeWeight) {
+  const Matrix features = Matrix::gaussian(300, 2, random);
+  for (Index i = 0; i < 300; ++i) features[i][1] = i == 0 ? 1 : 0;
+  const Matrix noise = Matrix::gaussian(300, 1, random);
+  noise[0][0] = 2;
+  const auto at_its_range = [&](float share) {
+    return 512 * regression(features, Vector(300, 1), {512}).fit(noise, {0, share}).weight[0][1];
+  };
+  EXPECT_GT(at_its_range(0), 500);
+  EXPECT_LT(std::abs(at_its_range(1e-3F)), 0.02);
 }
 
 TEST_F(Fits, RaisingWeightsIsAsIfTheyHadBeenThereFromTheStart) {

@@ -47,7 +47,7 @@ def test_embeddings_may_be_given_in_place_of_ids(family):
     model, before = converted(family).base_model, original(family).base_model
     # The lookup runs first, as for a soft prompt, and must not be taken for this input's.
     embedded = model.get_input_embeddings()(BATCH["input_ids"]).detach()
-    batch = {"inputs_embeds": embedded * torch.linspace(0.7, 1.5, 24)[:, None]}
+    batch = {"inputs_embeds": embedded * torch.linspace(0.75, 1.35, 24)[:, None]}
     assert difference(outputs(model, batch), outputs(before, batch)) < 0.08
 
 

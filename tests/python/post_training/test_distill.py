@@ -47,7 +47,7 @@ def test_it_recovers_from_a_wrong_start_and_leaves_the_teacher_alone(pair):
 def test_a_language_model_diverges_less_on_other_text_and_keeps_its_tables(vocabulary):
     teacher, _ = build("llama", vocabulary)
     data, (unseen,) = tokens(20, 0), tokens(1, 1)
-    student = dyt.calibrate(copy.deepcopy(teacher), data[:2])
+    student = dyt.calibrate(copy.deepcopy(teacher), data[:2], method="curve")
     before = kl(student, teacher, unseen).mean()
     dyt.distill(student, teacher, data, steps=40, learning_rate=0.01)
     assert kl(student, teacher, unseen).mean() < 0.9 * before

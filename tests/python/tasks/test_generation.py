@@ -29,6 +29,7 @@ from trained_models import build, command, converted
 from dyt.data.example import Example
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Processing
+from dyt.tasks.media import AudioEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -171,6 +172,21 @@ def test_whisper_is_scored_on_its_transcripts(tmp_path):
     wanted = same_words(*(tokenizer().batch_decode(x, skip_special_tokens=True) for x in rows))
     found = report("eval", *arguments, *data)
     assert found["text_agreement"]["converted"] == pytest.approx(wanted)
+
+
+def test_short_clips_are_also_fitted_on_joined_and_are_never_scored_so(tmp_path):
+    extractor = transformers.WhisperFeatureExtractor(8, hop_length=1000, chunk_length=2, n_fft=1000)
+    recordings(tmp_path, 6, 4000)
+    examples = [Example(file=file) for file in sorted((tmp_path / "data").iterdir())]
+    encoder = AudioEncoder(nn.Linear(1, 1), Processing("audio", extractor))
+
+    def loud_frames(**options):
+        features = (x.inputs["input_features"][0] for x in encoder.batches(examples, **options))
+        return [int((x.amax(dim=0) > x.min()).sum()) for x in features]
+
+    alone, fitted = loud_frames(), loud_frames(to_fit=True)
+    assert fitted[::2] == alone
+    assert min(fitted[1::2]) > 3 * max(alone)
 
 
 def test_a_ctc_model_is_scored_on_the_transcripts_of_its_pipeline(tmp_path):
