@@ -40,8 +40,9 @@ cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR
 # Most of a file's time goes into protobuf's headers, so each target is compiled as one.
 set_target_properties(dyt_onnx dyt-onnx PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
   INSTALL_RPATH "$ORIGIN/${dyt_way_to_libraries};${dyt_their_folder}" INSTALL_RPATH_USE_LINK_PATH ON)
-# The arithmetic is the core's, the runtime's and the BLAS's.
-target_compile_options(dyt_onnx PRIVATE ${DYT_FLAGS} -O1)
+# The arithmetic is the core's, the runtime's and the BLAS's. Under the sanitizers, optimising
+# would take minutes.
+target_compile_options(dyt_onnx PRIVATE ${DYT_FLAGS} $<IF:$<BOOL:${DYT_SANITIZE}>,-O0,-O1>)
 target_compile_options(dyt-onnx PRIVATE ${DYT_FLAGS} -O0)
 
 if(DYT_INSTALL)

@@ -83,6 +83,7 @@ void CarriedStreamFit::enter(Passes& passes, const Stop& stop) {
 void CarriedStreamFit::write(Passes& passes, const Stop& stop) {
   const Norm& norm = work_.norm(stop.norm);
   const Vector sigmas = refits_ ? sigmas_of(work_.algebra, norm, original(passes, stop)) : Vector();
+  if (refits_) limit_weights_of_sinks(importance_, sigmas);
   if (refits_ && neurons_ && !norm.is_kept) follow_massive_neuron(original(passes, stop), sigmas);
   Writers writers(work_, passes, stop, stage(),
                   neurons_ ? std::span(neurons_->values()) : std::span<const Matrix>());

@@ -10,7 +10,7 @@ namespace {
 // As shares of the mean. A wider range would leave too few examples in effect.
 constexpr double kLeastWeightOfAToken = 0.2;
 constexpr double kMostWeightOfAToken = 100;
-constexpr float kMassive = 2;  // times the median sigma
+constexpr float kMassive = 2, kSink = 4;  // times the median sigma
 
 }  // namespace
 
@@ -35,6 +35,13 @@ Vector without_massive_tokens(Vector weights, const Vector& sigmas) {
     if (sigmas[i] > limit) weights[i] *= (limit / sigmas[i]) * (limit / sigmas[i]);
   }
   return weights;
+}
+
+void limit_weights_of_sinks(Vector& weights, const Vector& sigmas) {
+  const float limit = kSink * median(sigmas);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (sigmas[i] > limit) weights[i] = std::min(weights[i], 1.0F);
+  }
 }
 
 const graph::Writer* widening_writer(const graph::Stage& stage) {

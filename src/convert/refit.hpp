@@ -16,6 +16,10 @@ Vector importance(Passes& passes, const Stop& stop);
 // The same for a stream's values, of which only the share of a token's sigma matters.
 Vector without_massive_tokens(Vector weights, const Vector& sigmas);
 
+// A few attention sinks can hold most of all importance. They are much alike and easily fitted, and
+// at that weight they would leave the other tokens' offsets loose.
+void limit_weights_of_sinks(Vector& weights, const Vector& sigmas);
+
 // The layers that write one stage of a stream, as one map of their inputs side by side.
 class Writers {
  public:
