@@ -4,7 +4,7 @@ find_package(ONNX CONFIG REQUIRED)
 find_package(onnxruntime CONFIG REQUIRED)
 find_package(OpenBLAS CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
-find_package(xtensor CONFIG REQUIRED)
+find_package(xtensor 0.25 CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_library(DYT_GD_LIBRARY gd REQUIRED)
@@ -42,7 +42,10 @@ set_target_properties(dyt_onnx dyt-onnx PROPERTIES UNITY_BUILD ON UNITY_BUILD_BA
   INSTALL_RPATH "$ORIGIN/${dyt_way_to_libraries};${dyt_their_folder}" INSTALL_RPATH_USE_LINK_PATH ON)
 # The arithmetic is the core's, the runtime's and the BLAS's. Under the sanitizers, optimising
 # would take minutes.
-target_compile_options(dyt_onnx PRIVATE ${DYT_FLAGS} $<IF:$<BOOL:${DYT_SANITIZE}>,-O0,-O1>)
+target_compile_options(dyt_onnx PRIVATE ${DYT_FLAGS} -O1)
+if(DYT_SANITIZE)
+  target_compile_options(dyt_onnx PRIVATE -O0)
+endif()
 target_compile_options(dyt-onnx PRIVATE ${DYT_FLAGS} -O0)
 
 if(DYT_INSTALL)

@@ -29,7 +29,12 @@ if [ ! -d $build/bindings/onnxruntime/CMakeFiles/dyt_onnxruntime.dir ]; then
 fi
 
 native=$build/native.cpp
-for file in "$PWD"/src/{onnx,command}/*.cpp; do echo "#include \"$file\""; done >$native
+cat >$native <<END
+#if !__has_builtin(__builtin_source_location)  // Abseil wants it, and Clang 14 lacks it.
+namespace std { struct source_location { unsigned line() const; const char* file_name() const; }; }
+#endif
+END
+for file in "$PWD"/src/{onnx,command}/*.cpp; do echo "#include \"$file\""; done >>$native
 
 # One call of clang-tidy a line, the slowest first. The users of the install are in no build here.
 calls() {

@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 env=$PWD/build/native/env
-packages=('onnxruntime-cpp=1.24.2=*cpu' libonnx=1.22 openblas=0.3 fmt=12 xtensor=0.27 cli11=2
+packages=('onnxruntime-cpp=1.24.2=*cpu' libonnx=1.22 openblas=0.3 fmt=12 xtensor=0.25 cli11=2
   nlohmann_json=3 libgd=2 libexif=0.6 cmake ninja)
 
 if [ "$(cat "$env/packages.txt" 2>/dev/null)" != "${packages[*]}" ]; then

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <fstream>
-#include <xtensor/io/xnpy.hpp>
+#include <xtensor/xnpy.hpp>
 
 #include "onnx/arrays.hpp"
 #include "onnx/refusal.hpp"

@@ -90,8 +90,8 @@ def main() -> None:
         "figures": figures,
     }
     arguments.results.mkdir(exist_ok=True)
-    name = f"{result['model']}-{record['method']}-{record['minutes'] or 0:g}.json"
-    write_json(arguments.results / name, result)
+    name = f"{result['model']}-{record['method']}-{record['minutes'] or 0:g}"
+    write_json(arguments.results / f"{name}{'-data' * result['has_data']}.json", result)
     print(json.dumps(figures, indent=1))
 
 
