@@ -90,7 +90,9 @@ def main() -> None:
     parser.add_argument("--page", type=Path, default=page)
     arguments = parser.parse_args()
     runs = [read(path) for path in arguments.results.glob("*.json")]
-    runs.sort(key=lambda run: (run["model"].lower(), run["method"], run["minutes"], run["has_data"]))
+    runs.sort(
+        key=lambda run: (run["model"].lower(), run["method"], run["minutes"], run["has_data"])
+    )
     pairs = [read(path) for path in sorted(arguments.results.glob("front-ends/*.json"))]
     write_text(arguments.page, rewritten(arguments.page.read_text("utf-8"), runs, pairs))
 

@@ -74,6 +74,20 @@ class Builder {
     return leave(append({Op::linear, "linear", call_, {edge_from(x), weight}, true, true}));
   }
 
+  // For each linear layer so far. They are numbered after all the weights.
+  void add_biases() {
+    for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
+      if (graph.nodes[i].op != Op::linear) continue;
+      const ModuleId owner = graph.calls[graph.nodes[i].call].module;
+      const auto id = static_cast<ParameterId>(graph.parameters.size());
+      graph.parameters.push_back({graph.modules[owner].name + ".bias", owner, {width_}, {1}});
+      Edge bias = graph.nodes[i].inputs[1];
+      bias.shape = {width_};
+      bias.regions = {{id, 0, {width_}, {1}}};
+      graph.nodes[i].inputs.push_back(bias);
+    }
+  }
+
   // Of the model's own tokens.
   NodeId lookup(const std::string& name) {
     Edge indices = edge_from(input());

@@ -122,6 +122,7 @@ class ToyModel final : public Model {
       }
     }
     builder_.output(builder_.norm("last", x));
+    builder_.add_biases();
     for (const ModuleId module : builder_.norms) {
       norms_.push_back({module, true, 0, Vector(kChannels, 1), Vector(kChannels), false, true});
     }
@@ -134,7 +135,9 @@ class ToyModel final : public Model {
     return std::make_unique<ToyPasses>(original, norms_, tokens);
   }
   void read(ParameterId id, const Matrix& values) override {
-    values.assign(original.layers.at(id).weight);
+    const std::size_t count = original.layers.size();
+    const Affine& layer = original.layers[id % count];
+    values.assign(std::cmp_less(id, count) ? layer.weight : Matrix::of_row(layer.bias));
   }
   void write(ParameterId, const Matrix&) override { throw std::logic_error("it has no gains"); }
   void write(const graph::Linear& layer, const Affine& values) override {
