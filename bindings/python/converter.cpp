@@ -145,14 +145,18 @@ void bind_inputs(const nb::module_& module) {
       .def(
           "__init__",
           [](core::Options* self, bool carries, nb::handle squash, nb::handle like,
-             bool uses_streams, bool shrinks) {
+             bool uses_streams, bool shrinks, bool evens_channels, bool refits) {
             new (self) core::Options{
-                carries ? core::Method::carrier : core::Method::curve, Squash{squash_named(squash)},
+                carries ? core::Method::carrier : core::Method::curve,
+                Squash{squash_named(squash)},
                 like.is_none() ? std::nullopt : std::optional(view(like, "like").dtype),
-                uses_streams, shrinks};
+                uses_streams,
+                shrinks,
+                evens_channels,
+                refits};
           },
           nb::arg("carries"), nb::arg("squash"), nb::arg("like").none(), nb::arg("uses_streams"),
-          nb::arg("shrinks"));
+          nb::arg("shrinks"), nb::arg("evens_channels") = false, nb::arg("refits") = true);
 }
 
 void bind_results(const nb::module_& module) {
@@ -180,9 +184,14 @@ void bind_results(const nb::module_& module) {
       .def_ro("kept", &CarriedStream::kept)
       .def_ro("exit", &CarriedStream::exit)
       .def_prop_ro("channel_scales", tensor_at(&CarriedStream::channel_scales));
+  nb::class_<core::EvenStream>(module, "EvenStream")
+      .def_ro("stream", &core::EvenStream::stream)
+      .def_prop_ro("encode", tensor_at(&core::EvenStream::encode))
+      .def_ro("exit", &core::EvenStream::exit);
   nb::class_<core::Conversion>(module, "Conversion")
       .def_ro("layers", &core::Conversion::layers)
       .def_ro("carried", &core::Conversion::carried)
+      .def_ro("evened", &core::Conversion::evened)
       .def_ro("streams", &core::Conversion::streams);
 }
 

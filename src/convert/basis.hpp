@@ -5,6 +5,8 @@
 
 namespace dyt::converter {
 
+inline constexpr Index kNarrowestWidth = 4;  // of a stream that can change its basis
+
 // The stream holds encode * x + offset * direction.
 struct Basis {
   Matrix encode;

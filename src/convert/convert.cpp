@@ -3,6 +3,7 @@
 #include "convert/carried_stream.hpp"
 #include "convert/curve_stream.hpp"
 #include "convert/curves.hpp"
+#include "convert/even_stream.hpp"
 #include "convert/repeats.hpp"
 #include "convert/survey.hpp"
 
@@ -13,12 +14,15 @@ using StreamFits = std::map<ModuleId, std::shared_ptr<StreamFit>>;  // for each 
 
 StreamFits prepare(Work& work, const std::vector<graph::Stream>& streams) {
   const bool carries = work.options.method == Method::carrier;
-  std::vector<Survey> surveys = carries ? survey(work, streams) : std::vector<Survey>();
+  const bool evens = work.options.evens_channels;
+  std::vector<Survey> surveys = carries || evens ? survey(work, streams) : std::vector<Survey>();
   StreamFits fits;
   for (std::size_t i = 0; i < streams.size(); ++i) {
     std::shared_ptr<StreamFit> fit;
     if (carries) {
       fit = std::make_shared<CarriedStreamFit>(work, streams[i], std::move(surveys[i]));
+    } else if (evens && can_be_evened(work, streams[i])) {
+      fit = std::make_shared<EvenStreamFit>(work, streams[i], std::move(surveys[i]));
     } else {
       fit = std::make_shared<CurveStream>(work, streams[i]);
     }
@@ -49,7 +53,7 @@ Conversion convert(Model& model, Algebra& algebra, const Options& options) {
   // 1. Find each residual stream, with the linear layers that read it and write to it.
   work.result.streams = plan(model.graph(), model.norms(), options);
 
-  // 2. For a carried scale, measure each stream, so that its basis can be chosen.
+  // 2. For a carried scale or even channels, measure each stream, to choose its basis.
   const StreamFits fits = prepare(work, work.result.streams);
 
   // 3. Go through the norms in order, each on what those before it give. On a stream, refit the

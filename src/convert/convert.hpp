@@ -28,6 +28,10 @@ struct Options {
   // For a norm on no stream: least squares, in place of matching each channel's variance. It is
   // better where most tokens are alike, and makes a stack of such layers fade elsewhere.
   bool shrinks = false;
+  // For curves on integer hardware: each stream gets a basis in which all channels are of one size.
+  bool evens_channels = false;
+  // With `evens_channels`, whether a post-norm stream's layers are refitted, and not only rescaled.
+  bool refits = true;
   std::function<void(Index)> progress = nullptr;  // given the number of norms fitted so far
 };
 
@@ -58,10 +62,19 @@ struct CarriedStream {
   Matrix channel_scales;
 };
 
+// What the front end adds for one stream of `Options::evens_channels`. For a post-norm one,
+// nothing.
+struct EvenStream {
+  graph::Stream stream;
+  Matrix encode;               // The entrance gives the stream encode * x.
+  std::optional<Affine> exit;  // takes the last DyT's output to what its norm gave
+};
+
 // Besides these, the front end has been given new parameters through `Model::write`.
 struct Conversion {
   std::map<ModuleId, Dyt> layers;  // A norm that no batch reaches has none.
   std::vector<CarriedStream> carried;
+  std::vector<EvenStream> evened;
   std::vector<graph::Stream> streams;  // all whose linear layers were rewritten
 };
 

@@ -14,10 +14,7 @@ void CurveStream::write(Passes& passes, const Stop& stop) {
   if (norm.is_centred) writers.centre();
   writers.write_to(x_);
 
-  const Matrix missing = original(passes, stop).copy();
-  const float usual = median(sigmas_of(work_.algebra, norm, missing));
-  normalise(work_.algebra, norm, missing);
-  missing.scale(usual);
+  const Matrix missing = with_one_sigma(work_.algebra, norm, original(passes, stop));
   missing.add(x_, -1);
   writers.add(Regression(work_, stop, writers.inputs(), importance_).fit(missing), x_);
   writers.store();

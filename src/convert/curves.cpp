@@ -36,18 +36,19 @@ Dyt CurveFit::layer() const {
   const LayerFit fit = curve_.fit_layer(work_.options.squash, true, work_.algebra.executor());
   Dyt bare{static_cast<float>(fit.alpha), 0, Vector(fit.weight.begin(), fit.weight.end()),
            Vector(fit.bias.begin(), fit.bias.end())};
-  if (fitting_ == Fitting::least_squares) fit_by_least_squares(bare);
+  if (fitting_ == Fitting::least_squares) bare = fit_channels(work_, bare.alpha, rows_, fitting_);
   return with_affine(std::move(bare), norm_);
 }
 
-void CurveFit::fit_by_least_squares(Dyt& bare) const {
+Dyt fit_channels(Work& work, float alpha, const std::vector<std::pair<Matrix, Matrix>>& pairs,
+                 Fitting fitting) {
   struct Sums {
-    double t = 0, y = 0, tt = 0, ty = 0;
+    double t = 0, y = 0, tt = 0, ty = 0, yy = 0;
   };
-  std::vector<Sums> channels(bare.weight.size());
+  std::vector<Sums> channels(pairs.front().first.columns());
   double count = 0;
-  for (const auto& [x, y] : rows_) {
-    const Matrix t = output_of(work_.algebra, Dyt{bare.alpha, 0, {}, {}}, work_.options.squash, x);
+  for (const auto& [x, y] : pairs) {
+    const Matrix t = output_of(work.algebra, Dyt{alpha, 0, {}, {}}, work.options.squash, x);
     count += static_cast<double>(x.rows());
     for (Index i = 0; i < x.rows(); ++i) {
       for (Index c = 0; c < x.columns(); ++c) {
@@ -56,18 +57,25 @@ void CurveFit::fit_by_least_squares(Dyt& bare) const {
         channels[c].y += y[i][c];
         channels[c].tt += value * value;
         channels[c].ty += value * y[i][c];
+        channels[c].yy += double{y[i][c]} * y[i][c];
       }
     }
   }
+  Dyt layer{alpha, 0, Vector(channels.size()), Vector(channels.size())};
   for (std::size_t c = 0; c < channels.size(); ++c) {
     const double t = channels[c].t / count;
     const double y = channels[c].y / count;
-    const double slope =
-        (channels[c].ty / count - t * y) / (channels[c].tt / count - t * t + 1e-12);
+    const double variance = channels[c].tt / count - t * t + 1e-12;
+    double slope = (channels[c].ty / count - t * y) / variance;
+    if (fitting == Fitting::moments) {
+      const double wanted = std::max(channels[c].yy / count - y * y, 0.0);
+      slope = std::copysign(std::sqrt(wanted / std::abs(variance)), slope);
+    }
     const double largest = kLargestOffset * std::sqrt(channels.size()) / std::abs(t);
-    bare.weight[c] = static_cast<float>(std::clamp(slope, -largest, largest));
-    bare.bias[c] = static_cast<float>(y - bare.weight[c] * t);
+    layer.weight[c] = static_cast<float>(std::clamp(slope, -largest, largest));
+    layer.bias[c] = static_cast<float>(y - layer.weight[c] * t);
   }
+  return layer;
 }
 
 void LoneNorms::visit(Passes& passes, const Stop& stop) {

@@ -14,6 +14,10 @@ enum class Fitting : std::uint8_t {
   least_squares,  // See Options::shrinks.
 };
 
+// The DyT with this alpha whose channels best take the first of each pair to the second.
+Dyt fit_channels(Work& work, float alpha, const std::vector<std::pair<Matrix, Matrix>>& pairs,
+                 Fitting fitting);
+
 class CurveFit {
  public:
   CurveFit(Work& work, const Norm& norm, Fitting fitting);
@@ -22,8 +26,6 @@ class CurveFit {
   [[nodiscard]] Dyt layer() const;
 
  private:
-  void fit_by_least_squares(Dyt& bare) const;
-
   Work& work_;
   const Norm& norm_;
   Fitting fitting_;

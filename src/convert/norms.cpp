@@ -46,6 +46,13 @@ void apply_affine(Algebra& algebra, const Norm& norm, const Matrix& x) {
   algebra.for_rows(x.rows(), [&](Index i) { apply_affine(norm, x[i]); });
 }
 
+Matrix with_one_sigma(Algebra& algebra, const Norm& norm, const Matrix& x) {
+  Matrix y = x.copy();
+  normalise(algebra, norm, y);
+  y.scale(median(sigmas_of(algebra, norm, x)));
+  return y;
+}
+
 Matrix output_of(Algebra& algebra, const Norm& norm, const Matrix& x) {
   Matrix y = x.copy();
   normalise(algebra, norm, y);

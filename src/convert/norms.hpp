@@ -14,6 +14,9 @@ Vector sigmas_of(Algebra& algebra, const Norm& norm, const Matrix& x);
 void normalise(Algebra& algebra, const Norm& norm, const Matrix& x);
 void apply_affine(Algebra& algebra, const Norm& norm, const Matrix& x);
 
+// A copy in which each row is normalised, and then has the median row's sigma.
+Matrix with_one_sigma(Algebra& algebra, const Norm& norm, const Matrix& x);
+
 Matrix output_of(Algebra& algebra, const Norm& norm, const Matrix& x);
 Matrix output_of(Algebra& algebra, const Dyt& layer, Squash squash, const Matrix& x);
 

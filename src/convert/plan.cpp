@@ -1,11 +1,10 @@
 #include <algorithm>
 
+#include "convert/basis.hpp"
 #include "convert/convert.hpp"
 
 namespace dyt::converter {
 namespace {
-
-constexpr Index kNarrowestWidth = 4;
 
 using NormsByModule = std::map<ModuleId, const Norm*>;
 

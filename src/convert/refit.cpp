@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "convert/large_neurons.hpp"
+
 namespace dyt::converter {
 namespace {
 
@@ -93,6 +95,17 @@ void Writers::centre() {
   for (Index c = 0; c < map_.weight.rows(); ++c) add_scaled(total, map_.weight[c], 1);
   for (Index c = 0; c < map_.weight.rows(); ++c) add_scaled(map_.weight[c], total, -1 / channels);
   shift(map_.bias, -sum(map_.bias) / channels);
+}
+
+bool Writers::shrink_large_neurons(const Matrix& input) {
+  const graph::Writer& writer = *widening_writer(stage_);
+  Index first = 0;
+  for (const graph::Writer* each = stage_.writers.data(); each != &writer; ++each) {
+    first += each->linear.inputs;
+  }
+  return converter::shrink_large_neurons(work_, *writer.block, input,
+                                         inputs_.column_range(first, writer.linear.inputs),
+                                         map_.weight.column_range(first, writer.linear.inputs));
 }
 
 void Writers::write_to(const Matrix& stream) const { work_.algebra.add_map(map_, inputs_, stream); }

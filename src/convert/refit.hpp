@@ -34,6 +34,9 @@ class Writers {
   // Likewise, less its mean over the channels.
   void centre();
 
+  // Likewise, for the widening writer's block, which was given `input`. See large_neurons.hpp.
+  bool shrink_large_neurons(const Matrix& input);
+
   void write_to(const Matrix& stream) const;
   // Changes the map, and the stream to match.
   void add(const Affine& change, const Matrix& stream);

@@ -43,14 +43,15 @@ class StreamFit {
   std::size_t stage_ = 0;
   Matrix x_;
   Vector importance_;
+  // The norms of the stage before, with their estimates. A reader may be the next writer too, and
+  // is refitted as that first.
+  std::vector<std::pair<const graph::StreamNorm*, Affine>> waiting_;
 
  private:
   void rewrite_waiting_readers();
 
   std::size_t norm_ = 0;  // in the stage
   Matrix original_;
-  // A reader may be the next writer too, and is refitted as that first.
-  std::vector<std::pair<const graph::StreamNorm*, Affine>> waiting_;
 };
 
 }  // namespace dyt::converter

@@ -1,4 +1,4 @@
-"""Times the files of `export.py --peer`, for a text model, in ONNX Runtime.
+"""Times the files of `measure.py --in qdq runtime --files FILES`, for a text model, in ONNX Runtime.
 
     python studies/int8/speed.py FILES
 
@@ -21,6 +21,12 @@ from dyt.common.files import write_json
 from dyt.common.timing import Job
 
 ROUNDS = 61
+_FILES = {
+    "dyt": "dyt-qdq",
+    "original": "original-qdq",
+    "runtime": "original-runtime",
+    "float32": "original-float32",
+}
 _SHAPES = ((1, 16), (1, 128), (8, 128))
 
 
@@ -31,8 +37,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     given = parser.parse_args()
     sessions = {
-        name: onnxruntime.InferenceSession(given.files / f"{name}.onnx", peers.onnx_options())
-        for name in ("dyt", "original", "runtime", "float32")
+        name: onnxruntime.InferenceSession(given.files / f"{file}.onnx", peers.onnx_options())
+        for name, file in _FILES.items()
     }
     speedups = {name: ("dyt", [name]) for name in list(sessions)[1:]}
     rows = []

@@ -15,12 +15,10 @@ def library():
         pytest.skip(str(error))
 
 
-def session(model, *, fused, threads=1, wide_sums=False):
+def session(model, *, fused, threads=1):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    if wide_sums:  # On x86 without VNNI, the sums of int8 products can otherwise overflow.
-        options.add_session_config_entry("session.x64quantprecision", "1")
     if fused:
         library()
         options.register_custom_ops_library(dyt.onnx.library_path())

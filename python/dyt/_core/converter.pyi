@@ -26,7 +26,14 @@ class Stop:
 
 class Options:
     def __init__(
-        self, carries: bool, squash: str, like: Tensor | None, uses_streams: bool, shrinks: bool
+        self,
+        carries: bool,
+        squash: str,
+        like: Tensor | None,
+        uses_streams: bool,
+        shrinks: bool,
+        evens_channels: bool = False,
+        refits: bool = True,
     ) -> None: ...
 
 class Affine:
@@ -56,9 +63,15 @@ class CarriedStream:
     exit: Affine | None
     channel_scales: Tensor | None
 
+class EvenStream:
+    stream: Stream
+    encode: Tensor | None
+    exit: Affine | None
+
 class Conversion:
     layers: dict[int, Dyt]
     carried: list[CarriedStream]
+    evened: list[EvenStream]
     streams: list[Stream]
 
 class Texts:

@@ -18,6 +18,11 @@ USE_PYTHON = "load it yourself, and use dyt.probe, dyt.calibrate and dyt.distill
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory", "bad_alloc")
 
+NOT_CARRIED = (
+    "the method carrier stores each token's scale in bits that int8 does not have; "
+    "convert the original with --int8, which takes the method curve"
+)
+
 
 class CommandError(Exception):
     """The message is all that the user needs."""

@@ -17,7 +17,6 @@ from dyt.common.files import flush, replacing
 
 VERSION = 3
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
-INT8_DISTILLATION = "distillation-int8.safetensors"
 FITTED, REGRESSIONS = "fitted", "regressions"  # folders: the calibrated model, and the way to it
 _SETTINGS, _LOCK = "settings.json", "dyt.lock"
 
@@ -137,7 +136,7 @@ class Workspace:
     def _discard_work(self) -> None:
         for name in (FITTED, REGRESSIONS):
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        for name in (DISTILLATION, INT8_DISTILLATION, SAMPLES, _SETTINGS):
+        for name in (DISTILLATION, SAMPLES, _SETTINGS):
             (self.folder / name).unlink(missing_ok=True)
 
     def _saved_settings(self) -> dict[str, Any] | None:

@@ -51,7 +51,7 @@ class _Model(AutoTarget):
         """A new model with the DyT layers of the saved one, at their starting values."""
         record, path = getattr(config, KEY), config.name_or_path
         validate(record, path)
-        if record.get("carried"):
+        if record.get("carried") or record.get("evened"):
             raise ValueError(f"from_config has no weights to load: {ONLY_ITS_SIZES}")
         remove_marks(config := copy.deepcopy(config))
         model = cls.auto_class.from_config(config, **options)

@@ -14,6 +14,7 @@ from dyt.layer import DyT
 from dyt.surgery.added_bias import has_added_bias
 from dyt.surgery.carried import Layout, layouts_in, paths_in
 from dyt.surgery.embedding_scale import ATTRIBUTE
+from dyt.surgery.evened import even_streams_in
 from dyt.surgery.fold_guards import is_folded
 from dyt.surgery.scaled_parameters import shadows_of
 from dyt.surgery.scaled_tables import mend_scales
@@ -86,9 +87,10 @@ def describe(model: nn.Module) -> Record | None:
     layers: dict[nn.Module, dict[str, Any]] = {}
     scales, biases, folded, carried = {}, [], [], []
     positions: list[dict[str, Any]] = []
-    layouts = layouts_in(model)
+    layouts, named = layouts_in(model), {}
     for path, module in model.named_modules(remove_duplicate=False):
         name = _WRAPPERS.sub("", path).removesuffix(".")
+        named.setdefault(module, name)
         if isinstance(module, DyT):
             layers.setdefault(module, _describe_layer(module))["names"].append(name)
         if ATTRIBUTE in children_of(module):
@@ -113,6 +115,10 @@ def describe(model: nn.Module) -> Record | None:
         "added_biases": biases,
         "folded": folded,
         "carried": carried,
+        "evened": [
+            {"norms": list(map(named.get, each.layers)), "entrance": named.get(each.entrance)}
+            for each in even_streams_in(model)
+        ],
     }
 
 
@@ -165,6 +171,11 @@ def renamed(record: Record, rename: Callable[[str], str | None]) -> Record:
             | {"modules": {own: rename(name) for own, name in stream["modules"].items()}}
             for stream in record.get("carried", [])
         ],
+        "evened": [
+            {"norms": list(map(rename, stream["norms"])), "entrance": entrance and rename(entrance)}
+            for stream in record.get("evened", [])
+            for entrance in [stream["entrance"]]
+        ],
     }
 
 
@@ -211,6 +222,13 @@ def validate(record: Any, source: str) -> None:
         kinds = {"reader": str, "parameter": str, "start": float}.items()
         is_whole = isinstance(entry, dict) and all(isinstance(entry.get(k), t) for k, t in kinds)
         require(is_whole, f"parameter_scales has {entry!r}")
+    evened = record.get("evened", [])
+    require(isinstance(evened, list), f"evened is {evened!r}")
+    for entry in evened:
+        is_whole = isinstance(entry, dict) and entry.get("norms") and are_names(entry["norms"])
+        require(
+            is_whole and isinstance(entry.get("entrance", 0), str | None), f"evened has {entry!r}"
+        )
     carried = record.get("carried", [] if version < 3 else None)
     require(isinstance(carried, list), f"carried is {carried!r}")
     for entry in carried:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from dyt.hub.checkpoint import Checkpoint, Stored
 from dyt.hub.description import KEY, VERSION, Record, describe, names_in, renamed
 from dyt.layer import DyT
 from dyt.ops.formula import SQUASHES
-from dyt.surgery import carried, carrier_guard, embedding_scale
+from dyt.surgery import carried, carrier_guard, embedding_scale, evened
 from dyt.surgery.added_bias import add_bias
 from dyt.surgery.called_norms import has_called_norms, lift_calls, put_back_calls
 from dyt.surgery.fold_guards import mark_folded
@@ -25,8 +25,8 @@ from dyt.surgery.scaled_parameters import Place, add_parameter_scale
 from dyt.surgery.scaled_tables import add_scales
 
 ONLY_ITS_SIZES = (
-    "this model carries each token's scale in its residual stream, so it loads only with its own "
-    "blocks and sizes. Load it so, and call dyt.restore_norms to change it"
+    "this model's residual stream has a basis of its own, so it loads only with its own blocks "
+    "and sizes. If it has a carried scale, load it so, and call dyt.restore_norms to change it"
 )
 
 
@@ -47,14 +47,20 @@ def located(
                 f"the DyT record names {name}, which {type(model).__name__} does not have; "
                 "config.json and the weights must come from the same call of save_pretrained"
             )
-    # A stream is loaded whole, or not at all, as when a model's encoder is loaded alone.
-    streams = []
-    for entry in record.get("carried", []):
-        absent = [name for name in entry["modules"].values() if paths[name] is None]
-        if 0 < len(absent) < len(entry["modules"]):
-            raise ValueError(f"{type(model).__name__} has no {absent[0]}: {ONLY_ITS_SIZES}")
-        streams += [] if absent else [entry]
-    return renamed(record | {"carried": streams}, paths.get)
+
+    def has_stream(names: Iterable[str]) -> bool:
+        """A stream is loaded whole, or not at all, as when a model's encoder is loaded alone."""
+        absent = {name: paths[name] is None for name in names}
+        if any(absent.values()) and not all(absent.values()):
+            first = max(absent, key=absent.__getitem__)
+            raise ValueError(f"{type(model).__name__} has no {first}: {ONLY_ITS_SIZES}")
+        return not any(absent.values())
+
+    streams = {
+        "carried": [e for e in record.get("carried", []) if has_stream(e["modules"].values())],
+        "evened": [entry for entry in record.get("evened", []) if has_stream(entry["norms"])],
+    }
+    return renamed(record | streams, paths.get)
 
 
 def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str) -> Record:
@@ -129,6 +135,8 @@ class Restoration:
             mark_folded(model.get_submodule(name))
         for entry in record.get("carried", []):
             self._attach(entry, norms)
+        for entry in record.get("evened", []):
+            evened.attach(model, entry["norms"], entry["entrance"])
 
     def _attach(self, entry: dict[str, Any], norms: dict[str, nn.Module]) -> None:
         paths: dict[str, str] = {"": entry["part"] or "", **entry["modules"]}

@@ -1,1 +1,1 @@
-"""A model in 8-bit integers: its graph, the ranges of its tensors, and a simulation of it."""
+"""Turns an exported graph into one for integer hardware, and has a quantiser round it."""

@@ -48,6 +48,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     fused: bool = False,
+    opset: int = 20,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
 ) -> None:
     """Exports a model, as it runs in eval mode, to an ONNX file. The model is not changed.
@@ -69,6 +70,7 @@ def export(
             An earlier file is replaced only once the new one has passed its check.
         fused: Whether each DyT becomes one node, which needs the library of `library_path` to
             run, and not standard operators. It is for float32.
+        opset: The version of ONNX's operators, from 17 to 23.
         dynamic_axes: For each input, the names of the axes that may have any size. By default
             the first axis may, and the second of two or three, wherever the model allows it.
 
@@ -87,7 +89,9 @@ def export(
     for package in ("onnxscript", "onnxruntime"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"exporting needs {package}; {install_advice('onnx')}")
-    from dyt.onnx.writing import write
+    from dyt.onnx.writing import Form, write
 
     with staged(Path(path)) as draft:
-        write(model, required_inputs(model, example_inputs), draft, fused, dynamic_axes)
+        write(
+            model, required_inputs(model, example_inputs), draft, Form(fused, opset), dynamic_axes
+        )

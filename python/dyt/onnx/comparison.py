@@ -18,18 +18,31 @@ from dyt.analysis.variations import PADDING_MASKS
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
+def open_session(path: Path, library: str | None = None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # It raises what it would log.
+    if library is not None:
+        options.register_custom_ops_library(library)
+    try:
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except Exception as error:  # Its errors have no base class of their own.
+        raise ValueError(f"ONNX Runtime cannot load the exported model: {error}") from error
+
+
+def ports_of(session: Any) -> dict[str, dict[str, Any]]:
+    """The `dtype` and the `shape` of each of its `inputs` and `outputs`."""
+
+    def described(port: Any) -> dict[str, Any]:
+        name: str = port.type.removeprefix("tensor(").removesuffix(")")
+        return {"dtype": "float32" if name == "float" else name, "shape": port.shape}
+
+    sides = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
+    return {side: {port.name: described(port) for port in ports} for side, ports in sides.items()}
+
+
 class Runner:
     def __init__(self, path: Path, graph: Any, library: str | None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # It raises what it would log.
-        # Without VNNI, the faster 8-bit products of x86 can overflow.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-        if library is not None:
-            options.register_custom_ops_library(library)
-        try:
-            self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        except Exception as error:  # Its errors have no base class of their own.
-            raise ValueError(f"ONNX Runtime cannot load the exported model: {error}") from error
+        self.session = open_session(path, library)
         nodes = ir.traversal.RecursiveGraphIterator(graph)
         self._is_random = any(node.op_type.startswith(_RANDOM) for node in nodes)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,21 +17,29 @@ def weights_of(path: Path) -> Path:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether dyt wrote this ONNX file.
+    """Whether dyt wrote this file.
 
-    The file opens with two bytes of IR version, and then field 2, its producer's name.
+    ONNX opens with two bytes of IR version, and then field 2, its producer's name.
     """
+    if path.suffix == ".tflite":
+        from ai_edge_litert.schema_py_generated import Model
+
+        content = path.read_bytes()
+        is_litert = Model.ModelBufferHasIdentifier(content, 0)
+        with contextlib.suppress(struct.error):
+            return bool(is_litert and Model.GetRootAs(content).Description() == PRODUCER.encode())
+        return False
     field = bytes([0x12, len(PRODUCER)]) + PRODUCER.encode()
     with path.open("rb") as file:
         return file.read(2 + len(field))[2:] == field
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, suffixes: tuple[str, ...] = (".onnx",)) -> Iterator[Path]:
     """Yields a temporary path, whose file and weights move to `path` unless an error is raised."""
     # Both onnx and ONNX Runtime choose a format by the suffix.
-    if path.suffix != ".onnx":
-        raise ValueError(f"the output's name must end in .onnx, but is {path}")
+    if path.suffix not in suffixes:
+        raise ValueError(f"the output's name must end in {' or '.join(suffixes)}, but is {path}")
     for target in (path, weights_of(path)):
         if target.exists() and not target.is_file():
             raise ValueError(f"{target} exists and is not a file; choose another name")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import onnx
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -21,16 +23,15 @@ from dyt.common.modes import undisturbed, unfused
 from dyt.common.tensors import tensors_in
 from dyt.common.torch_internals import parameters_of
 from dyt.layer import DyT
-from dyt.onnx import fusion
+from dyt.onnx import fusion, opsets
 from dyt.onnx.files import PRODUCER, weights_of
 from dyt.onnx.sizes import Sizes
 from dyt.ops.formula import stand_in
 
 Axes = Mapping[str, Mapping[int, str]]
 
-# The newest that ONNX Runtime 1.17 reads. PyTorch's defaults move with its releases.
-_OPSET = 20
-_IR_VERSIONS = {20: 9, 21: 10}
+# A node on constants is worked out, unless that would copy a table of this many values.
+_LARGEST_FOLDED = 1 << 22
 # Protobuf ends at 2 GiB, and the graph needs room too.
 _ONE_FILE_BYTES = 1_500_000_000
 
@@ -47,8 +48,12 @@ def named_outputs(output: object) -> dict[str, Tensor]:
 class Flat(nn.Module):
     """Wraps the model as a function from tensors to tensors, for the exporter."""
 
-    def __init__(self, model: nn.Module, inputs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Mapping[str, Any], mode: Callable[[], Any]
+    ) -> None:
+        """The trace runs inside `mode`."""
         super().__init__()
+        self.mode = mode
         self.model, self.tensors, self.training = model, _tensors_of(inputs), False
         self._constants = {k: v for k, v in inputs.items() if k not in self.tensors}
 
@@ -57,13 +62,14 @@ class Flat(nn.Module):
             return named_outputs(run(self.model, self._constants | tensors))
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return list(self.outputs(**dict(zip(self.tensors, tensors, strict=True))).values())
+        with self.mode():
+            return list(self.outputs(**dict(zip(self.tensors, tensors, strict=True))).values())
 
     def trial(self, tensors: Mapping[str, Tensor], description: str = "the example") -> Trial:
         return Trial(self.model, self.outputs, tensors, description)
 
 
-def trace(flat: Flat, fused: bool, axes: Axes | None, opset: int = _OPSET) -> tuple[Any, Sizes]:
+def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
     tensors = flat.tensors
     wanted = _usual_axes(tensors) if axes is None else _checked(axes, tensors)
     freedom = Dim.AUTO if axes is None else Dim.DYNAMIC
@@ -87,14 +93,22 @@ def trace(flat: Flat, fused: bool, axes: Axes | None, opset: int = _OPSET) -> tu
             input_names=list(tensors),
             output_names=[f"{name}_out" if name in tensors else name for name in outputs],
             dynamic_shapes=(shapes,),
-            opset_version=opset,
+            opset_version=opsets.USUAL,
             verbose=False,
         )
     assert program is not None
+    optimizer.optimize_ir(program.model, should_fold=_is_small)
     if fused:
         fusion.absorb_additions(program.model.graph)
     names = _name_axes(program.model.graph, wanted, _masks(tensors) if axes is None else tensors)
     return program.model, Sizes(program.exported_program, tensors, names)
+
+
+def _is_small(node: Any) -> bool | None:
+    """None leaves it to the optimiser, whose own limit would keep a long text's positions."""
+    shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
+    known = all(shape is not None and shape.is_static() for shape in shapes)
+    return (known and max(map(math.prod, shapes)) <= _LARGEST_FOLDED) or None
 
 
 def _use_sigmoid_if_shifted(layer: DyT) -> None:
@@ -176,7 +190,8 @@ def _name_axes(graph: Any, wanted: Axes, trusted: Container[str]) -> dict[str, s
 
 def save(model: Any, path: Path) -> None:
     model.producer_name, model.producer_version = PRODUCER, version
-    model.ir_version = _IR_VERSIONS[model.opset_imports.get("", _OPSET)]
+    opset = onnx.helper.make_opsetid("", model.opset_imports.get("", opsets.USUAL))
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         node.metadata_props.clear()  # stack traces, with this machine's paths
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from dyt.analysis.checking import Trial, guessing, require
 from dyt.analysis.variations import variations
 from dyt.common.torch_internals import forward_pre_hooks_of
-from dyt.onnx import library_path
+from dyt.onnx import library_path, opsets
 from dyt.onnx.comparison import Runner
 from dyt.onnx.files import weights_of
 from dyt.onnx.limits import enforce
-from dyt.onnx.quantised import unshare_zeros
 from dyt.onnx.sizes import Point, Sizes, holds
 from dyt.onnx.tracing import Axes, Flat, save, trace
 from dyt.surgery.entrance import StreamEntrance
@@ -30,15 +29,30 @@ _GPU_TOLERANCE = 3e-2  # A GPU may multiply float32 as TF32.
 _SAFE_SIZE = 600  # of an axis, however small the example's; past BERT's table of positions
 
 
+class Rewrite(Protocol):
+    """Changes the exported graph before it is checked."""
+
+    def tracing(self) -> contextlib.AbstractContextManager[object]: ...
+    def __call__(self, model: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Form:
+    fused: bool = False
+    opset: int = opsets.USUAL
+    rewrite: Rewrite | None = None
+
+
 @dataclass(frozen=True)
 class Written:
+    model: Any  # as ONNX's IR
     session: Any  # of ONNX Runtime, on the file that was checked
     limits: list[Any]  # the conditions on sizes that the file enforces
     error: float  # the largest that the check found
 
 
 def write(
-    model: nn.Module, inputs: Mapping[str, Any], path: Path, fused: bool, axes: Axes | None
+    model: nn.Module, inputs: Mapping[str, Any], path: Path, form: Form, axes: Axes | None
 ) -> Written:
     """Exports the model to `path`, and raises ValueError if the file's outputs differ."""
     with contextlib.ExitStack() as stack:
@@ -46,14 +60,18 @@ def write(
             if isinstance(hook, StreamEntrance):
                 stack.callback(setattr, hook, "are_tables_trusted", hook.are_tables_trusted)
                 hook.check_tables()
-        return _write(model, inputs, path, fused, axes)
+        return _write(model, inputs, path, form, axes)
 
 
 def _write(
-    model: nn.Module, inputs: Mapping[str, Any], path: Path, fused: bool, axes: Axes | None
+    model: nn.Module, inputs: Mapping[str, Any], path: Path, form: Form, axes: Axes | None
 ) -> Written:
-    flat = Flat(model, inputs)
+    fused, rewrite = form.fused, form.rewrite
+    flat = Flat(model, inputs, rewrite.tracing if rewrite else contextlib.nullcontext)
     exported, sizes = trace(flat, fused, axes)
+    if rewrite:
+        rewrite(exported)
+    opsets.convert(exported, form.opset)
     library = None
     with contextlib.suppress(FileNotFoundError):
         library = library_path() if fused else None
@@ -61,7 +79,7 @@ def _write(
     if (fused and library is None) or any(map(_needs_cast, values)):
         # ONNX Runtime's CPU kernels cannot run this file, so one of standard float32 stands in.
         cast = {name: x.float() for name, x in flat.tensors.items() if _needs_cast(x)}
-        written = write(copy.deepcopy(model).float(), {**inputs, **cast}, path, False, axes)
+        written = write(copy.deepcopy(model).float(), {**inputs, **cast}, path, Form(), axes)
         weights_of(path).unlink(missing_ok=True)
         _save_limited(exported, written.limits, path)
         return written
@@ -76,23 +94,7 @@ def _write(
         _save_limited(exported, check.limits, path)
         check.runner = Runner(path, exported.graph, library)
     require(check.trials(), check.fault, "the export")
-    return Written(check.runner.session, check.limits, check.largest_error)
-
-
-def write_quantised(
-    model: nn.Module,
-    inputs: Mapping[str, Any],
-    path: Path,
-    axes: Axes,
-    limits: list[Any],
-    opset: int,
-) -> tuple[Any, Any]:
-    """Returns a session and the graph. `limits` are those of the same model in float32."""
-    exported, _ = trace(Flat(model, inputs), False, axes, opset)
-    unshare_zeros(exported.graph)
-    weights_of(path).unlink(missing_ok=True)
-    _save_limited(exported, limits, path)
-    return Runner(path, exported.graph, None).session, exported.graph
+    return Written(exported, check.runner.session, check.limits, check.largest_error)
 
 
 def _needs_cast(x: Tensor) -> bool:

@@ -175,16 +175,22 @@ class Calibration:
         # With nothing held out, a result can still be checked against the plain swap.
         self._judged = batches.held_out or batches.fitted
 
-    def run(self, method: Method, *, may_swap: bool = True, may_refit: bool = True) -> None:
+    def run(
+        self, method: Method | Literal["even"], *, may_swap: bool = True, may_refit: bool = True
+    ) -> None:
         """With `may_swap`, curves that lose to the plain swap give way to it.
 
-        Without `may_refit`, curves change no linear layer.
+        Without `may_refit`, curves change no linear layer. "even" gives curves for integer
+        hardware, and always refits a pre-norm stream.
         """
         self._may_refit = may_refit
         self._original = Snapshot(self._model)
         try:
             if method == "carrier":
                 self._carry_or_raise()
+            elif method == "even":
+                options = {"uses_streams": True, "evens_channels": True, "refits": may_refit}
+                self._curves(self._fitted, is_main=True, **options)
             elif method == "auto" and self._squash == "tanh":
                 self._choose_method(may_swap)
             else:
@@ -329,6 +335,7 @@ def _check_carrier(front_end: FrontEnd, method: str) -> None:
 
 class Outlook(NamedTuple):
     carries: bool
+    is_pre_norm: bool  # whether any of its streams is
     tokens: int  # that the fit wants
     examples: int  # the most that it holds, if they are as large as the one that was traced
 
@@ -346,7 +353,8 @@ def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> Out
         carries = False
     streams = front_end.streams(carries)
     examples = front_end.most_batches_like(batch, streams) * len(tensors_in(dict(batch))[0])
-    return Outlook(carries, tokens_wanted(streams, carries), examples)
+    is_pre_norm = not all(stream.is_post_norm for stream in streams)
+    return Outlook(carries, is_pre_norm, tokens_wanted(streams, carries), examples)
 
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, check_model
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import evaluating, ignoring_default_device
-from dyt.integer.simulation import Simulation
 from dyt.post_training.best import BestWeights
 from dyt.post_training.converter.rows import offset_rows
 from dyt.post_training.epochs import validation_and_stream
@@ -26,6 +25,7 @@ from dyt.post_training.optimizer import Optimizer, lookup_tables
 from dyt.post_training.outliers import penalising
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.carrier_guard import allowing_backward
+from dyt.surgery.evened import even_streams_in
 from dyt.tasks.choosing import task_for
 from dyt.tasks.task import Task
 
@@ -34,14 +34,13 @@ Model = TypeVar("Model", bound=nn.Module)
 # The learning rate is this share of the layers' first error, within these bounds: a student that
 # is further off gains from longer steps.
 _RATE_PER_ERROR, _MIN_RATE, _MAX_RATE = 0.01, 3e-3, 8e-3
+# A rotated stream was refitted, and longer steps lose more of that than they gain.
+_ROTATED_RATE = 1e-3
 _DEFAULT_STEPS = 200
 _WARMUP_STEPS = 5
 _DECAY_SHARE = 0.8
 # After these, an encoder is held back by the noise of its steps, so they shrink as a square root.
 _FULL_RATE_STEPS = 200
-# One step in so many is not simulated, or values would drift past the ranges that clip them, and
-# spoil the model in float32.
-_FLOAT_EVERY = 4
 _MAX_BAD_STEPS = 20
 # The model is validated after each of these parts of a run, once it has made this many steps.
 _PARTS, _FIRST_VALIDATION = 4, 50
@@ -153,7 +152,6 @@ class Distiller:
         task: Task | None = None,
         earlier_steps: int = 0,
         holds_down_outliers: bool = False,
-        simulation: Simulation | None = None,
     ) -> None:
         _check_models(student, teacher)
         _check_number("minutes", minutes, numbers.Real)
@@ -165,7 +163,6 @@ class Distiller:
         self._example, self._validation = example, validation or [example]
         task = task or task_for(teacher)
         self._objective = Objective(student, task, loss)
-        self._simulated = simulation and Objective(student, task, loss, simulation)
         self._earlier_steps, self._holds_down_outliers = earlier_steps, holds_down_outliers
         self.position = Step()
         self.was_validated = False  # after the last step
@@ -206,14 +203,13 @@ class Distiller:
     def _validate(self) -> Tensor:
         with self._objective.products():
             errors = [self._penalised(self._objective.exact_error, b) for b in self._validation]
-        if self._simulated:
-            rounded = map(self._simulated.exact_error, self._validation)
-            errors = [a + (_FLOAT_EVERY - 1) * b for a, b in zip(errors, rounded, strict=True)]
         return torch.tensor(list(map(float, errors)))
 
     @torch.no_grad()
     def _choose_rate(self) -> float:
         error = self._objective.errors(self._example)[1].nan_to_num()
+        if any(stream.rotation for stream in even_streams_in(self._student)):
+            return _ROTATED_RATE
         return float((_RATE_PER_ERROR * error).clamp(_MIN_RATE, _MAX_RATE))
 
     def _penalised(self, error: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
@@ -236,10 +232,7 @@ class Distiller:
             if (batch := next(batches, None)) is None:
                 return
             with torch.enable_grad(), self._objective.products():
-                if self._simulated and last.steps % _FLOAT_EVERY:
-                    loss = self._simulated.loss(batch)
-                else:
-                    loss = self._penalised(self._objective.loss, batch)
+                loss = self._penalised(self._objective.loss, batch)
                 loss.backward()
                 bad_steps = 0 if self._optimizer.step(self._rate_at(last)) else bad_steps + 1
             if bad_steps >= min(_MAX_BAD_STEPS, self._steps):
@@ -284,6 +277,7 @@ def _check_number(name: str, value: float | None, kind: type) -> None:
 def _trainable(model: nn.Module) -> Iterator[None]:
     """The model in float32 at least, as small steps vanish in 16 bits, and its tables frozen."""
     frozen = lookup_tables(model)
+    frozen |= {each.rotation.weight for each in even_streams_in(model) if each.rotation}
     if layouts_in(model):
         trained = {row.parameters["weight"] for row in offset_rows(model)}
         frozen = {parameter for parameter in model.parameters() if parameter not in trained}
@@ -310,11 +304,13 @@ def _plain_attention(model: nn.Module) -> Iterator[None]:
     """On a CPU, the backward pass of fused attention is several times slower in bfloat16."""
     choose = getattr(model, "set_attn_implementation", None)
     fused = getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa"
-    if choose is None or not fused or not all(p.is_cpu for p in model.parameters()):
+    with contextlib.ExitStack() as restore:
+        if all(parameter.is_cpu for parameter in model.parameters()):
+            if choose is not None and fused:
+                choose("eager")
+                restore.callback(choose, "sdpa")
+            for module in model.modules():
+                if vars(module).get("fused_attn") is True:  # as timm has it
+                    restore.callback(setattr, module, "fused_attn", True)
+                    vars(module)["fused_attn"] = False
         yield
-        return
-    choose("eager")
-    try:
-        yield
-    finally:
-        choose("sdpa")

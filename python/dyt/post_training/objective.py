@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from dyt.analysis.batches import Batch, device_of, run_watched, token_rows
 from dyt.analysis.padding import Padding
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
-from dyt.integer.simulation import Simulation
 from dyt.layer import DyT
 from dyt.post_training.products import fast_products
+from dyt.post_training.readouts import Readouts
 from dyt.surgery.carried import layouts_in
 from dyt.tasks.losses import unexplained_variance
 from dyt.tasks.task import Task
@@ -43,15 +43,8 @@ def vocabulary_head(model: nn.Module) -> nn.Linear | None:
 
 
 class Objective:
-    def __init__(
-        self,
-        student: nn.Module,
-        task: Task,
-        loss: Loss | None,
-        simulation: Simulation | None = None,
-    ) -> None:
-        """With a `simulation` of the student, that is what runs."""
-        self._simulation, teacher = simulation, task.model
+    def __init__(self, student: nn.Module, task: Task, loss: Loss | None) -> None:
+        teacher, self._readouts = task.model, Readouts(student)
         self._student, self._teacher, self._loss, self._task = student, teacher, loss, task
         # Such a model's DyTs work in another basis than the norms, and need every bit.
         self._is_carried = bool(layouts_in(student))
@@ -60,7 +53,7 @@ class Objective:
         heads = [head for model in (student, teacher) if (head := vocabulary_head(model))]
         # Matching an encoder's layers brings even its output closer than matching the output does.
         self.leans_on_layers = bool(self._pairs) and loss is None and not heads
-        self._heads = heads if loss is None and simulation is None and len(heads) == 2 else []
+        self._heads = heads if loss is None and len(heads) == 2 else []
         self._counts = torch.full([heads[0].out_features if heads else 0], 0.1)
         self._random = torch.Generator().manual_seed(0)
 
@@ -96,12 +89,7 @@ class Objective:
         ):
             with torch.no_grad():
                 theirs = run_watched(self._teacher, batch)
-            widened = {key: _widened(x) for key, x in batch.items()}
-            if self._simulation is None:
-                ours = run_watched(self._student, widened)
-            else:
-                ours, simulated = self._simulation.with_layers(widened)
-                outputs.update(simulated)
+            ours = run_watched(self._student, {key: _widened(x) for key, x in batch.items()})
 
         # The output alone says too little: each token at each depth is a lesson of its own.
         errors, real = [], self._padding.of(batch)
@@ -113,6 +101,7 @@ class Objective:
                 if y.shape == wanted.shape and y.numel():
                     flags = real((norm, count), tuple(y.shape[:-1]))
                     if flags is None or flags.any():
+                        y = self._readouts.as_original(layer, y, wanted, flags, dtype)
                         errors.append(unexplained_variance(y, wanted, flags))
         total = self._loss(ours, theirs) if self._loss else self._task.loss(ours, theirs, batch)
         return total, torch.stack(errors).mean() if errors else torch.zeros(())

@@ -136,7 +136,7 @@ def attach(
     """
     owned: dict[nn.Module, Layout] = {}
     for stream in layout["streams"]:
-        owner = _owner(model, stream) if "form" in stream else part
+        owner = owner_of(model, paths_in(stream)) if "form" in stream else part
         _attach_stream(model, stream, [originals[name] for name in stream["norms"]], owner)
         own = owned.setdefault(model.get_submodule(owner), layout | {"streams": []})
         own["streams"].append(renamed_stream(stream, functools.partial(_inside, owner)))
@@ -204,9 +204,9 @@ def paths_in(stream: StreamLayout) -> list[str]:
     return list(paths)
 
 
-def _owner(model: nn.Module, stream: StreamLayout) -> str:
-    """The innermost model of a library that has all of the stream, or else the model itself."""
-    paths, owner = paths_in(stream), stream["norms"][0]
+def owner_of(model: nn.Module, paths: list[str]) -> str:
+    """The innermost model of a library that has all these paths, or else the model itself."""
+    owner = paths[0]
     while owner := owner.rpartition(".")[0]:
         is_around = all(f"{path}.".startswith(f"{owner}.") for path in paths)
         if is_around and is_library_model(model.get_submodule(owner)):

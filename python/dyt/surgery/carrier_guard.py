@@ -31,7 +31,7 @@ _PLACE = "_dyt_carried"
 # A stream of version 3 has its offsets in its lookup tables.
 _NOT_FROM_TABLES = ("inputs_embeds", "decoder_inputs_embeds")
 _RESIZE = "resize_token_embeddings"
-_INTERMEDIATES = ("forward_intermediates", "get_intermediate_layers")  # timm's
+INTERMEDIATES = ("forward_intermediates", "get_intermediate_layers")  # timm's
 _STATES = "the states between its blocks are not in the original's basis"
 
 
@@ -137,9 +137,13 @@ _OURS = (Entrance, StreamEntrance, KeptNorm, Guard)
 
 def check_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """The pre-hook of the model and of its first block, since a call of `forward` skips hooks."""
-    by_config = getattr(getattr(module, "config", None), "output_hidden_states", False)
-    if kwargs.get("output_hidden_states") or (by_config and "output_hidden_states" not in kwargs):
+    if wants_hidden_states(module, kwargs):
         refuse(f"output_hidden_states is set, but {_STATES}", "use it")
+
+
+def wants_hidden_states(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    by_config = getattr(getattr(module, "config", None), "output_hidden_states", False)
+    return bool(kwargs.get("output_hidden_states", by_config))
 
 
 def _depth_of(model: nn.Module) -> int | None:
@@ -206,7 +210,7 @@ def guard(model: nn.Module, layout: Layout) -> None:
             watcher.lengths[path] = len(module)
         if hasattr(module, _RESIZE) and watcher.has_tables:
             vars(module)[_RESIZE] = _refuse_resizing
-    for name in filter(lambda name: hasattr(model, name), _INTERMEDIATES):
+    for name in filter(lambda name: hasattr(model, name), INTERMEDIATES):
         vars(model)[name] = _refuse_intermediates
     next(_in_order_of_casting(model)).add_module(GUARD, watcher)
     model.register_forward_pre_hook(watcher.check_model, with_kwargs=True)
@@ -226,7 +230,7 @@ def unguard(model: nn.Module) -> None:
     """Takes out all that `guard` put in, and the hooks of `carried.attach`."""
     for module in list(model.modules()):
         children_of(module).pop(GUARD, None)
-        for name in (_PLACE, _RESIZE, LAYOUT, *_INTERMEDIATES):
+        for name in (_PLACE, _RESIZE, LAYOUT, *INTERMEDIATES):
             vars(module).pop(name, None)
         for table in hook_tables(module):
             for key, hook in list(table.items()):

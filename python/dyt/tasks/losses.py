@@ -20,7 +20,8 @@ def unexplained_variance(y: Tensor, wanted: Tensor, real: Tensor | None) -> Tens
     if real is not None:
         places = real.to(y.device).flatten().nonzero().flatten()
         y, wanted = y.index_select(0, places), wanted.index_select(0, places)
-    square, mean_square = wanted.square().mean(), wanted.mean(dim=0).square().mean()
+    square = torch.linalg.vector_norm(wanted).square() / max(wanted.numel(), 1)
+    mean_square = wanted.mean(dim=0).square().mean()
     # The floor is for a lone token, or tokens that are all alike.
     variance = torch.maximum(square - mean_square, 0.02 * square) + 1e-20
     return nn.functional.mse_loss(y.float(), wanted) / variance

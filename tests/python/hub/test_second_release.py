@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from model_zoo import first_tensor
+from onnx_sessions import run, session
 from safetensors.torch import load_file
-from trained_models import converted, sentences
+from trained_models import command, converted, sentences
 
 import dyt
-from dyt.cli import int8_scales
-from dyt.integer.simulation import Simulation
 
 STORED = Path(__file__).parent / "release-158125f"
 OUTPUTS = load_file(STORED / "outputs.safetensors")
@@ -55,12 +54,14 @@ def test_a_pickle_runs(name):
     assert_as_stored(torch.load(STORED / f"{name}.pt", weights_only=False), name)
 
 
-def test_the_int8_scales_are_read_and_fit_their_model():
-    model = dyt.from_pretrained(STORED / "command-int8")
-    scales = int8_scales.load(STORED / "command-int8/int8.json", model)
-    assert {"version": 1, **scales.as_json()}.items() < read("command-int8", "int8.json").items()
-    ids = OUTPUTS["input_ids"]
-    assert Simulation(model, {"input_ids": ids, "attention_mask": ids.sign()}).fits(scales)
+@pytest.mark.filterwarnings("ignore")
+def test_a_folder_that_was_converted_for_int8_still_exports(tmp_path):
+    result = command("export", STORED / "command-int8", "-o", tmp_path / "m.onnx", "--int8")
+    assert result.exit_code in (0, 3), result.output
+    loaded, ids = session(tmp_path / "m.onnx", fused=False), OUTPUTS["input_ids"]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": 0 * ids}
+    found = run(loaded, {port.name: inputs[port.name] for port in loaded.get_inputs()})[0]
+    assert (found - OUTPUTS["command-int8"]).norm() < 0.1 * OUTPUTS["command-int8"].norm()
 
 
 def test_the_command_goes_on_from_its_folder_and_replaces_only_the_listed_files(tmp_path):

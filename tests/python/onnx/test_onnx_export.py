@@ -267,7 +267,7 @@ def test_an_earlier_export_is_replaced_only_when_asked_and_by_a_right_one(
     def branch_on_values(*arguments, trace=writing.trace):
         layer = dyt.DyT(4)
         layer.register_forward_hook(lambda _, args, y: y if y.sum() > 0 else -y)
-        trace(writing.Flat(layer, X), False, None)
+        trace(writing.Flat(layer, X, torch.no_grad), False, None)
 
     for step, fault, message in (
         ("save", fill_the_disk, "disk is full"),

@@ -1,13 +1,14 @@
 """`dyt convert --int8` and `dyt export --int8`, as a user runs them."""
 
 import json
-import shutil
 
+import numpy as np
 import onnx
 import pytest
 import soundfile
 import torch
 import transformers
+from ai_edge_litert.interpreter import Interpreter
 from onnx_sessions import run, session
 from PIL import Image
 from sentence_transformers import SentenceTransformer
@@ -57,18 +58,17 @@ def embeddings(folder, path):
     return run(session(path, fused=False), inputs)[-1], model.encode(texts, convert_to_tensor=True)
 
 
-def test_the_file_is_all_integers_and_scores_as_it_was_trained(home, tmp_path):
+def test_the_file_is_all_integers_and_scores_nearly_as_its_folder(home, tmp_path):
     path, data = tmp_path / "m.onnx", ["--data", home / "data.txt"]
     found = exported(home / "out", path, "--int8", "--original", home / "original", *data)["int8"]
     record = json.loads((home / "out/conversion.json").read_text())
-    assert (record["int8"], record["saved"], record["steps"]) == (True, "int8", 6)
-    assert (found["scales"], found["compared_with"]) == ("trained", "original")
-    ours, simulated = (
-        q["measures"]["cosine"] for q in (found["quality"], record["quality"]["int8"])
+    assert (record["int8"], record["steps"], found["compared_with"]) == (True, 6, "original")
+    ours, exact = (
+        q["measures"]["cosine"] for q in (found["quality"], record["quality"][record["saved"]])
     )
-    assert ours["mean"] == pytest.approx(simulated["mean"], abs=1e-3)
+    assert ours["mean"] == pytest.approx(exact["mean"], abs=1e-3)
     assert torch.cosine_similarity(*embeddings(home / "out", path)).min() > 0.99
-    assert [each["reason"].split()[-2] for each in found["leftovers"]] == ["pooling"]
+    assert [each["reason"].split()[-2] for each in found["leftovers"]] == ["be", "pooling"]
 
     onnx.checker.check_model(path, full_check=True)
     graph = onnx.load(path).graph
@@ -89,7 +89,30 @@ def test_a_float_file_gives_the_embedding_of_sentence_transformers(home, tmp_pat
     torch.testing.assert_close(*embeddings(home / "out", tmp_path / "m.onnx"))
 
 
-def test_a_run_resumes_in_its_int8_part_and_goes_on_in_int8(home, tmp_path, monkeypatch):
+def test_a_litert_file_gives_the_embedding_and_replaces_only_a_file_of_dyts(home, tmp_path):
+    path = tmp_path / "m.tflite"
+    options = ["--int8", "--size", "length=16", "--data", home / "data.txt", "--overwrite"]
+    path.write_bytes(b"mine")
+    assert "never replaced" in error_line(command("export", home / "out", "-o", path, *options))
+    path.unlink()
+    ports = exported(home / "out", path, *options)
+    assert [each.name for each in tmp_path.iterdir()] == ["m.tflite"]
+    assert "pass --overwrite" in error_line(
+        command("export", home / "out", "-o", path, *options[:-1])
+    )
+
+    model, (text,) = SentenceTransformer(str(home / "out"), trust_remote_code=True), sentences(1)
+    inputs = model.tokenizer([text], padding="max_length", max_length=16, return_tensors="np")
+    mask, out = ports["inputs"]["attention_mask"], ports["outputs"]["sentence_embedding"]
+    codes = np.round(inputs["attention_mask"] / mask["scale"]) + mask["zero_point"]
+    ids = inputs["input_ids"].astype(np.int32)
+    runner = Interpreter(str(path)).get_signature_runner()
+    found = runner(input_ids=ids, token_type_ids=0 * ids, attention_mask=codes.astype(np.int8))
+    ours = (found["sentence_embedding"][0].astype(float) - out["zero_point"]) * out["scale"]
+    np.testing.assert_allclose(ours, model.encode(text), atol=0.05)
+
+
+def test_a_run_resumes_and_goes_on_in_int8(home, tmp_path, monkeypatch):
     arguments, steps = [home / "original", tmp_path / "a", *options_in(home)], []
 
     def interrupt(_, __, step):
@@ -103,15 +126,15 @@ def test_a_run_resumes_in_its_int8_part_and_goes_on_in_int8(home, tmp_path, monk
         patch.setattr(Conversion, "after_step", interrupt)
         assert command("convert", arguments[0], "-o", *arguments[1:]).exit_code == 130
     result, record = converted(*arguments)
-    assert ("Resuming after 1 steps" in result.stderr, record["steps"]) == (True, 6)
+    assert ("Resuming after 4 steps" in result.stderr, record["steps"]) == (True, 6)
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
     _, record = converted(tmp_path / "a", tmp_path / "b", "--steps", 2, "--original", arguments[0])
     first, resumed, further = (
-        json.loads((folder / "int8.json").read_text())["ranges"]
+        json.loads((folder / "config.json").read_text())["dyt"]["evened"]
         for folder in (home / "out", tmp_path / "a", tmp_path / "b")
     )
-    assert (record["int8"], first) == (True, resumed) == (True, further)
+    assert (record["int8"], len(first), first) == (True, 1, resumed) == (True, 1, further)
 
 
 def test_pictures_calibrate_on_data_at_a_fixed_size_and_a_kept_norm_is_listed(tmp_path):
@@ -144,7 +167,7 @@ def test_whispers_encoder_needs_no_data_after_training_and_spreads_its_attention
         soundfile.write(data / f"{i}.wav", 0.1 * torch.randn(8000).numpy(), 16000)
     converted(tmp_path / "encoder", tmp_path / "out", "--int8", "--data", data)
     found = exported(tmp_path / "out", tmp_path / "m.onnx", "--int8")["int8"]
-    assert (found["scales"], found["quality"]) == ("trained", None)
+    assert (found["verdict"], found["quality"]) == ("undecided", None)
     assert [(each["precision"], each["operators"]) for each in found["leftovers"]] == [
         ("16 bits", {"Softmax": 1, "MatMul": 1})
     ]
@@ -158,18 +181,14 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_file(home, tmp_path):
     def refusal(*options, folder=home / "out"):
         return error_line(command("export", folder, "-o", tmp_path / "m.onnx", *options))
 
+    for options, message in ([], "needs --int8"), (["--int8"], "pass --size length=N"):
+        result = command("export", home / "out", "-o", tmp_path / "m.tflite", *options)
+        assert message in error_line(result)
     assert "not both" in refusal("--int8", "--fused")
     assert "--data is for --int8" in refusal("--data", home / "data.txt")
     assert "as in length=128" in refusal("--size", "length=-1")
     assert "can vary are batch, length" in refusal("--size", "width=3")
     assert "does not take inputs with length=33" in refusal("--size", "length=33")
-
-    file = shutil.copytree(home / "out", tmp_path / "copy") / "int8.json"
-    stored = json.loads(file.read_text())
-    impossible = {"ranges": {"x": {"step": -1, "zero": 0, "bits": 8}}}
-    for change, message in ({"version": 2}, "newer release"), (impossible, "is damaged"):
-        file.write_text(json.dumps(stored | change))
-        assert message in refusal("--int8", folder=file.parent)
 
     llama = save("llama", tmp_path / "llama")
     converted(llama, tmp_path / "carried", "--method", "carrier")
@@ -178,4 +197,4 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_file(home, tmp_path):
         assert message in error_line(
             command("convert", llama, "-o", tmp_path / "x", "--int8", option)
         )
-    assert not [*tmp_path.glob("m.onnx*"), *tmp_path.glob("x*")]
+    assert not [*tmp_path.glob("m.*"), *tmp_path.glob("x*")]

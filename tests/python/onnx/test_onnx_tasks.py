@@ -47,7 +47,7 @@ def _no_gradients():
 
 
 def outputs(path, inputs):
-    loaded = session(path, fused=False, wide_sums=True)
+    loaded = session(path, fused=False)
     found = run(loaded, {port.name: inputs[port.name] for port in loaded.get_inputs()})
     return dict(zip((port.name for port in loaded.get_outputs()), found, strict=True))
 
@@ -200,7 +200,7 @@ def test_a_folder_that_timm_saved_is_scored_and_exported(tmp_path, vit):
 def test_a_timm_model_converts_with_its_head_and_its_unscored_int8_file_is_undecided(tmp_path, vit):
     (original, pixels, data), out = vit, tmp_path / "out"
     result, record = converted(tmp_path / "original", out, "--steps", 0, "--int8", *data)
-    assert (record["task"], record["saved"]) == ("classification", "int8")
+    assert (record["task"], record["saved"]) == ("classification", "calibrated")
     assert "the best of those measured" not in result.stdout
     model = dyt.from_pretrained(out)
     assert torch.equal(model.timm_model.head.weight, original.head.weight)

@@ -41,8 +41,8 @@ _CARRIED = """
 It is for inference. To train or edit it, call `dyt.restore_norms`."""
 _INT8 = """
 
-It was trained for `dyt export --int8`, which takes its scales from `int8.json`. The folder holds
-float32, and the column "int8" simulates the rounding."""
+It is prepared for static int8 quantisation, as by `dyt export --int8`. The folder holds float32,
+and the figures below have no rounding in them."""
 _PICTURE = "\n![Held-out quality against steps](quality.png)\n"
 
 

@@ -15,7 +15,9 @@ from dyt.cli.verdicts import exit_if_poor, sample_lines, stress_table, verdict_l
 from dyt.common.tables import printable
 from dyt.report.tables import STAGES, quality_table, timing_table
 
-_FOR_INT8 = "Saved the model that was prepared for int8. The verdict is on its simulated rounding."
+_FOR_INT8 = (
+    "It is prepared for int8. The verdict is on it in float32; the export scores its rounding."
+)
 _CARRIED = (
     "It is for inference, and its file is {:,.0f} MB larger than the original's in float32. "
     "To train or edit it, call dyt.restore_norms."
@@ -72,8 +74,8 @@ def convert(
         bool,
         typer.Option(
             "--int8",
-            help="Prepare for dyt export --int8: the last part of distilling has the rounding "
-            "simulated, and quality is measured with it.",
+            help="Make a float model that any static int8 quantiser can take: its channels and "
+            "tokens are all of one size.",
         ),
     ] = False,
     original: options.Original = None,
@@ -133,11 +135,12 @@ def convert(
 
 
 def _what_was_made(record: dict[str, Any]) -> list[str]:
-    saved = f"Saved the {STAGES[record['saved']]} model, the best of those measured."
+    stage = STAGES[record["saved"]]
+    best = f"Saved the {stage} model, the best of those measured."
     lines = [
         f"Replaced {len(record['replaced'])} norms with DyT, by the method {record['method']}.",
         *(f"Left {name}: {reason}." for name, reason in record["kept"].items()),
-        _FOR_INT8 if record["int8"] else saved,
+        *([f"Saved the {stage} model.", _FOR_INT8] if record["int8"] else [best]),
     ]
     if record["method"] == "carrier":
         lines.append(_CARRIED.format(record["added_bytes"] / 1e6))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from dyt.cli import int8_scales, origin
+from dyt.cli import origin
 from dyt.cli.convert.request import Request
 from dyt.cli.errors import CommandError
 from dyt.cli.models import Subject, is_converted, load_converted
 from dyt.cli.source import Source, fingerprint
-from dyt.integer.scales import Scales
 
 # What a record keeps of each run before its own.
 _OF_A_RUN = ("task", "data", "data_fingerprint", "minutes", "steps", "seed", "versions", "history")
@@ -45,9 +44,6 @@ class Earlier:
                 f"{type(original.model).__name__}; pass the right model with --original"
             )
         return model
-
-    def scales(self, model: Any) -> Scales | None:
-        return int8_scales.load(Source(self._folder).file(int8_scales.FILE), model)
 
     def fingerprint(self, original: Subject) -> str:
         return fingerprint(self.load(original))

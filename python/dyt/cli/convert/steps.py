@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -16,29 +15,26 @@ import dyt
 from dyt.analysis.batches import Batch, few_examples, sent_to
 from dyt.analysis.norms import find_norms
 from dyt.analysis.selection import select
-from dyt.cli import int8_scales, origin
+from dyt.cli import origin
 from dyt.cli.convert import carrying, saving
 from dyt.cli.convert.checkpoints import Checkpoints, polite_stop
 from dyt.cli.convert.earlier import find_start
 from dyt.cli.convert.own_text import OwnText
 from dyt.cli.convert.request import Request
-from dyt.cli.errors import CommandError
+from dyt.cli.errors import NOT_CARRIED, CommandError
 from dyt.cli.inputs import DataOptions, calibration_batches, open_inputs, require_data
 from dyt.cli.progress import say, stage
-from dyt.cli.quiet import quiet_exporter
 from dyt.cli.reading import fingerprint
-from dyt.cli.workspace import DISTILLATION, INT8_DISTILLATION, Workspace
+from dyt.cli.workspace import DISTILLATION, Workspace
 from dyt.hub.record import replace_norms
-from dyt.integer.simulation import Simulation
 from dyt.post_training.calibration import Batches, Calibration, outlook
 from dyt.post_training.distillation import Distiller, Step
-from dyt.post_training.optimizer import lookup_tables
 from dyt.post_training.precision import running_in
 from dyt.post_training.reach import norms_to_replace
 from dyt.post_training.timing import time_both
 from dyt.surgery.carried import layouts_in
 from dyt.surgery.replacement import make_dyt
-from dyt.tasks.encoding import Encoded
+from dyt.tasks.augmenting import varied
 from dyt.tasks.language import LanguageModelling
 from dyt.tasks.quality import Quality, Reference
 from dyt.tasks.task import Sample
@@ -51,16 +47,14 @@ _WRITING_SHARE, _ROWS_A_STEP, _MAX_ROWS = 0.15, 1.5, 16_384
 # The original, the student, its best weights, gradients, Adam's two moments, and 16-bit copies.
 _COPIES_TO_DISTIL, _COPIES_TO_FIT = 7.5, 3
 # The fitted model, and two checkpoints of four copies each while one replaces the other.
-_COPIES_ON_DISK, _COPIES_IN_A_CHECKPOINT = 9, 4
-# The share of a run that has the rounding simulated. Before it, the ranges are still moving.
-_SIMULATED_SHARE = 0.5
+_COPIES_ON_DISK = 9
 # After this much distilling, curves alone have caught up with a refit.
 _LONG_MINUTES, _LONG_STEPS = 2, 150
 
 
 def _check_int8(method: str, dtype: str) -> None:
     if method == "carrier":
-        raise CommandError(int8_scales.NOT_CARRIED)
+        raise CommandError(NOT_CARRIED)
     if dtype != "float32":
         raise CommandError(f"--int8 cannot go with --dtype {dtype}; pass --dtype float32")
 
@@ -108,7 +102,6 @@ class Conversion:
     def _claim(self, digests: list[str]) -> None:
         request = self._request
         copies = (_COPIES_ON_DISK if request.distils else 1) + 2
-        copies += _COPIES_IN_A_CHECKPOINT * (self._is_int8 and request.distils)
         self._workspace.require_space(copies * saving.checkpoint_bytes(self.original))
         self._workspace.claim(
             {
@@ -134,21 +127,22 @@ class Conversion:
             count, device = len(self._norms), self.original.device
             say(f"{self.subject.title}: {count} norms to replace, on {device}")
         student = self._measure_all({name: make() for name, make in makers.items()})
-        steps, simulation = 0, None
+        if self._is_int8 and layouts_in(student):
+            raise CommandError(NOT_CARRIED)
+        steps = 0
         if self._request.distils:
             self._note(0, list(self.quality.values())[-1])
             carrying.with_own_weights(student)
-        if self._is_int8:
-            steps, simulation = self._distil_for_int8(student)
-        elif self._request.distils:
             steps = self._distil(student)
             self._note(steps, self._measure("distilled", student))
 
-        saved = "int8" if simulation else min(self.quality, key=lambda x: self.quality[x].distance)
+        # The plain swap may be closer in float32, but nothing has prepared it for rounding.
+        names = [name for name in self.quality if not (self._is_int8 and name == "plain_swap")]
+        saved = min(names, key=lambda name: self.quality[name].distance)
         if saved != list(self.quality)[-1]:
             del student  # Making the better one again takes less memory than keeping it.
             student = makers[saved]()
-        self._judge(student, simulation, self.quality[saved])
+        self._judge(student, self.quality[saved])
 
         with stage("Timing, drawing and saving"):
             self.timing = time_both(
@@ -156,8 +150,6 @@ class Conversion:
             )
             record = self._record(student, saved, steps)
             saving.save(self._workspace.result, student, self.subject, record, self._batches)
-            if simulation:
-                int8_scales.save(self._workspace.result, student, simulation.scales)
         self._workspace.publish()
         return record
 
@@ -172,18 +164,10 @@ class Conversion:
         self._measure_all({name: model})
         return self.quality[name]
 
-    def _judge(self, student: nn.Module, simulation: Simulation | None, quality: Quality) -> None:
-        def as_traced(batch: Encoded) -> Encoded:
-            names = simulation.trace.inputs if simulation else batch.inputs
-            return dataclasses.replace(batch, inputs={name: batch.inputs[name] for name in names})
-
+    def _judge(self, student: nn.Module, quality: Quality) -> None:
         with stage("Looking for runaways"), running_in(student, self.dtype):
             self.verdict = judge(
-                simulation or student,
-                quality,
-                is_builtin=self.dataset.is_builtin,
-                doubt=self._doubt,
-                fit_batch=as_traced,
+                student, quality, is_builtin=self.dataset.is_builtin, doubt=self._doubt
             )
             self.samples = self.task.samples(student)
 
@@ -208,19 +192,21 @@ class Conversion:
     def _may_refit(self) -> bool:
         """Whether curves may change the linear layers.
 
-        Those would magnify int8's rounding. And what they learn from the built-in text's random
-        words carries over less well than the original's weights do, once both are distilled.
+        What those learn from the built-in text's random words carries over less well than the
+        original's weights do, once both are distilled. And in a post-norm model they magnify int8's
+        rounding.
         """
         request = self._request
         is_long = (request.minutes or 0) >= _LONG_MINUTES or (request.steps or 0) >= _LONG_STEPS
-        return not (self._is_int8 or (is_long and self.dataset.is_builtin and not self._own_text))
+        return not (is_long and (self._is_int8 or (self.dataset.is_builtin and not self._own_text)))
 
     def _calibrated(self) -> nn.Module:
         if fitted := carrying.load_fitted(self._workspace, self.original):
             return fitted
         request = self._request
         batches = self._batches
-        if self._may_refit or self._outlook.carries:
+        rotates = self._is_int8 and self._outlook.is_pre_norm
+        if self._may_refit or self._outlook.carries or rotates:
             batches = carrying.fitted_batches(
                 self.dataset, self._seed, self._outlook, self._own_text
             )
@@ -237,43 +223,15 @@ class Conversion:
             )
             # The plain swap is measured, and saved if it is the best, under its own name.
             method = request.method if self._outlook.carries else "curve"
-            calibration.run(method, may_swap=False, may_refit=self._may_refit)
+            calibration.run(
+                "even" if self._is_int8 else method, may_swap=False, may_refit=self._may_refit
+            )
         if self._request.distils:
             carrying.save_fitted(self._workspace, model)
         return model
 
-    def _distil_for_int8(self, student: nn.Module) -> tuple[int, Simulation]:
-        """Returns the number of steps, and the rounding that the student was trained with."""
-        if layouts_in(student):
-            raise CommandError(int8_scales.NOT_CARRIED)
-        with quiet_exporter():  # First, since some models cannot be traced.
-            trained = set(student.parameters()) - lookup_tables(student)
-            simulation = Simulation(student, self._batches[0], trained)
-        known = self._earlier and self._earlier.scales(student)
-        steps, share = 0, 1.0
-        if not (known and simulation.fits(known)):
-            if self._request.distils:
-                share = _SIMULATED_SHARE
-                steps = self._distil(student, 0, 1 - share)
-            with stage("Choosing the scales"):
-                simulation.calibrate(self._batches)
-        if self._request.distils:
-            steps += self._distil(student, 1 - share, 1, steps, simulation)
-            self._measure("distilled", student)
-        quality = self._measure("int8", simulation)
-        if self._request.distils:
-            self._note(steps, quality)
-        return steps, simulation
-
-    def _distil(
-        self,
-        student: nn.Module,
-        begin: float = 0,
-        end: float = 1,
-        before: int = 0,
-        simulation: Simulation | None = None,
-    ) -> int:
-        """Makes the part of the run from `begin` to `end`, and returns its number of steps."""
+    def _distil(self, student: nn.Module) -> int:
+        """Returns the number of steps."""
         minutes, steps = self._request.minutes, self._request.steps
         stream: Callable[[int], Iterator[Batch]] = self.dataset.stream
         if text := self._own_text:
@@ -289,26 +247,23 @@ class Conversion:
             self.original,
             self._batches[0],
             validation=self.dataset.validation,
-            minutes=minutes and minutes * (end - begin),
-            steps=steps and int(steps * end) - int(steps * begin),
-            earlier_steps=self._steps_before + before,
+            minutes=minutes,
+            steps=steps,
+            earlier_steps=self._steps_before,
             holds_down_outliers=self._is_int8,
-            simulation=simulation,
             task=self.task,
         ) as work:
-            file, title = DISTILLATION, "Distilling"
-            if simulation:
-                file, title = INT8_DISTILLATION, "Distilling in int8"
-            checkpoints = Checkpoints(self._workspace, file, work, self.history)
+            checkpoints = Checkpoints(self._workspace, DISTILLATION, work, self.history)
             start = work.position
             if start.steps:
                 say(f"Resuming after {start.steps} steps, {start.seconds:.0f} seconds into the run")
-            with polite_stop() as stop, stage(title, start.done) as update:
-                for step in work.run(stream(self._seed + before + start.steps + 1)):
+            batches = stream(seed := self._seed + start.steps + 1)
+            with polite_stop() as stop, stage("Distilling", start.done) as update:
+                for step in work.run(varied(batches, seed) if self._is_int8 else batches):
                     if work.was_validated:
                         with running_in(student, self.dtype):
-                            quality = self._held_out.compare(simulation or student)
-                        self._note(before + step.steps, quality)
+                            quality = self._held_out.compare(student)
+                        self._note(step.steps, quality)
                     if stop.is_set():
                         checkpoints.save()
                         raise KeyboardInterrupt("interrupted; the same command resumes the run")

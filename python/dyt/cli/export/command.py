@@ -24,7 +24,9 @@ _REFERENCES = {"original": "the original", "float32": "the folder's model in flo
 
 def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A converted model's folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .onnx file to make.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .onnx or .tflite file to make.")
+    ],
     fused: Annotated[
         bool, typer.Option("--fused", help="Use dyt's own operators for ONNX Runtime.")
     ] = False,
@@ -32,6 +34,10 @@ def export(
         bool,
         typer.Option("--int8", help="Write 8-bit integers with static scales, and score them."),
     ] = False,
+    opset: Annotated[
+        int | None,
+        typer.Option(min=17, max=23, help="The version of ONNX's operators: 20 by default."),
+    ] = None,
     size: Annotated[
         list[str] | None,
         typer.Option(
@@ -47,24 +53,27 @@ def export(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a converted model as ONNX, and check it against PyTorch in ONNX Runtime.
+    """Write a converted model as ONNX or for LiteRT, and check the file in its own runtime.
 
-    It needs the extra onnx. DIR holds a converted transformers or timm model of text, pictures or
-    audio, whose inputs are made up. The file takes pictures of the model's own size; for anything
-    else, call dyt.onnx.export. A sentence-transformers model also gives sentence_embedding, or a
-    cross-encoder's scores. Memory must hold three copies of the weights, or five for --int8.
-    --overwrite never replaces a file that this command did not write.
+    It needs the extra onnx, or litert for a .tflite file, which is always in int8. DIR holds a
+    converted transformers or timm model of text, pictures or audio, whose inputs are made up. The
+    file takes pictures of the model's own size; for anything else, call dyt.onnx.export. A
+    sentence-transformers model also gives sentence_embedding, or a cross-encoder's scores. Memory
+    must hold three copies of the weights, or five for --int8. --overwrite never replaces a file
+    that this command did not write.
 
-    --int8 takes the scales that dyt convert --int8 trained, or else calibrates on --data. It scores
-    the file on a held-out part of --data, against the original if that is known. Any other file has
-    the verdict of its folder. Exit status 3 means that the file is written, and is poor.
+    --int8 calibrates on --data, and scores the file on a held-out part of it, against the original
+    if that is known. Any other file has the verdict of its folder. Exit status 3 means that the
+    file is written, and is poor.
     """
     with one_line_errors():
-        for package in ("onnx", "onnxruntime", "onnxscript"):
+        is_litert = output.suffix == ".tflite"
+        for package in ("onnx", "onnxruntime", "onnxscript", *["ai_edge_quantizer"] * is_litert):
             if importlib.util.find_spec(package) is None:
-                raise CommandError(
-                    f"{package} is missing; to export, {install_advice('cli', 'onnx')}"
-                )
+                advice = install_advice("cli", "litert" if is_litert else "onnx")
+                raise CommandError(f"{package} is missing; to export, {advice}")
+        if is_litert and (opset or not int8):
+            raise CommandError("a .tflite file needs --int8, and has no --opset")
         if fused and int8:
             raise CommandError("pass --fused or --int8, not both; an int8 file is standard ONNX")
         given = {"data": data, "original": original, "column": column, "encoding": encoding}
@@ -81,22 +90,24 @@ def export(
         from dyt.cli.inputs import DataOptions
 
         weights = steps.weight_bytes(folder)  # refuses a wrong folder before the output's is made
-        verdict = origin.stored_verdict(origin.read_record(str(folder)))
-        with staged(output) as draft:
-            inputs = steps.inputs_of(steps.load_converted(folder, weights, draft.parent), sizes)
+        verdict = origin.stored_verdict(conversion := origin.read_record(str(folder)))
+        with staged(output, (".onnx", ".tflite")) as draft:
+            inputs = steps.inputs_of(
+                steps.load_converted(folder, weights, draft.parent), sizes, is_litert
+            )
             pooling, integers = pooling_in(folder, prompt), None
             if int8:
                 prompt = pooling.prompt if pooling and pooling.prompt is not None else prompt
                 wanted = DataOptions(data, column, encoding, prompt)
                 integers = Int8Export(folder, inputs, wanted, original)
-            found = steps.export_and_check(inputs, pooling, draft, fused, integers)
+            found = steps.export_and_check(folder, inputs, pooling, draft, fused, opset, integers)
             files = [output, weights_of(output)] if weights_of(draft).exists() else [output]
             _check_output(output, overwrite)  # Another run may have ended meanwhile.
         if integers:
             verdict = integers.verdict.after(None if integers.has_original else verdict)
         record = {"version": VERSION, "files": list(map(str, files)), "library": library, **found}
         record |= {"verdict": verdict and verdict.name, "reason": verdict and verdict.reason}
-        print(json.dumps(record, indent=1) if as_json else _summary(record, verdict))
+        print(json.dumps(record, indent=1) if as_json else _summary(record, verdict, conversion))
     exit_if_poor(record["verdict"])
 
 
@@ -121,9 +132,9 @@ def _check_output(output: Path, overwrite: bool) -> None:
             raise CommandError(f"{path} exists; pass --overwrite, or choose another name")
 
 
-def _summary(record: dict[str, Any], verdict: Verdict | None) -> str:
+def _summary(record: dict[str, Any], verdict: Verdict | None, conversion: dict[str, Any]) -> str:
     rows = [
-        [name, kind, port["dtype"], ", ".join(map(str, port["shape"]))]
+        [name, kind, _type_of(port), ", ".join(map(str, port["shape"]))]
         for kind in ("input", "output")
         for name, port in record[f"{kind}s"].items()
     ]
@@ -132,6 +143,8 @@ def _summary(record: dict[str, Any], verdict: Verdict | None) -> str:
     if int8 := record["int8"]:
         parts += [quality_table({"int8": int8["quality"]})] if int8["quality"] else []
         lines += _int8_lines(int8)
+        if int8["verdict"] in ("fair", "poor") and not conversion.get("int8"):
+            lines.append("The folder was not prepared for int8; convert the original with --int8.")
     else:
         lines.append(
             "On inputs of other sizes, ONNX Runtime differs from PyTorch by at most "
@@ -152,6 +165,12 @@ def _summary(record: dict[str, Any], verdict: Verdict | None) -> str:
     return "\n\n".join([*map(str, parts), "\n".join(map(printable, lines))])
 
 
+def _type_of(port: dict[str, Any]) -> str:
+    if "scale" not in port:
+        return str(port["dtype"])
+    return "{dtype}, scale {scale:.4g}, zero point {zero_point}".format(**port)
+
+
 def _int8_lines(int8: dict[str, Any]) -> list[str]:
     lines = []
     for found in int8["leftovers"]:
@@ -164,6 +183,4 @@ def _int8_lines(int8: dict[str, Any]) -> list[str]:
         f"On {int8['data']}, against {_REFERENCES[int8['compared_with']]}, the file's verdict is: "
         f"{int8['verdict']}."
     )
-    if int8["scales"] == "calibrated" and int8["verdict"] in ("fair", "poor"):
-        lines.append("The scales were not trained; pass the folder to dyt convert --int8 for that.")
     return lines

@@ -46,8 +46,14 @@ class RandomInputs:
             raise CommandError(f"the model does not take inputs with {asked}")
         return fixed
 
-    def freed(self) -> RandomInputs:
-        return replace(self, fixed={})
+    def without_audio_mask(self) -> RandomInputs:
+        """An NPU cannot work out which frames it covers."""
+        names = [
+            name for name in self.shapes if name != "attention_mask" or "input_ids" in self.shapes
+        ]
+        return RandomInputs(
+            self.model, *({k: x[k] for k in names} for x in (self.shapes, self.axes))
+        )
 
     def fitted(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Real data with these inputs, cut or padded to each fixed size but the batch's.
@@ -71,8 +77,8 @@ class RandomInputs:
             inputs[name] = x
         return inputs
 
-    def make(self, stretch: float = 1) -> dict[str, Tensor]:
-        generator = torch.Generator().manual_seed(0)
+    def make(self, stretch: float = 1, seed: int = 0) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(seed)
         inputs = {}
         for name, sizes in self.shapes.items():
             free = self.axes[name]

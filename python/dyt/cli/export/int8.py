@@ -1,25 +1,24 @@
-"""The work of `dyt export --int8`: find the scales, write the file, and score it."""
+"""The work of `dyt export --int8`: calibrate, write the file, and score it in its own runtime."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from dyt.analysis.batches import Batch, run
-from dyt.cli import inputs, int8_scales, origin, reading
-from dyt.cli.errors import CommandError
+from dyt.cli import inputs, origin, reading
+from dyt.cli.errors import NOT_CARRIED, CommandError
 from dyt.cli.export.inputs import RandomInputs
 from dyt.cli.export.pooling import Pooling, pooled
 from dyt.cli.progress import stage
 from dyt.cli.quiet import quiet_exporter
-from dyt.integer.simulation import Simulation
-from dyt.onnx.leftovers import leftovers
-from dyt.onnx.quantised import Quantised
-from dyt.onnx.writing import write_quantised
+from dyt.integer.preparing import Preparation
 from dyt.surgery.carried import layouts_in
 from dyt.tasks.choosing import task_for
 from dyt.tasks.dataset import Dataset
@@ -28,9 +27,30 @@ from dyt.tasks.quality import Reference
 from dyt.tasks.verdict import Verdict, judge
 
 _COPIES_IN_MEMORY = 5
-# Rounding sends the file and the simulation apart by about as much as either is from float32.
-_SLACK, _FLOOR = 3, 0.02
-_NOT_SCORED = "the file was checked only on random inputs"
+_NOT_SCORED = "the file was calibrated and checked only on random inputs"
+_RANDOM_BATCHES, _MOST_BATCHES = 8, 128
+
+
+class Quantised(Protocol):
+    ports: dict[str, dict[str, Any]]
+    leftovers: list[dict[str, Any]]
+
+    def run(self, inputs: Any) -> list[Any]: ...
+
+
+def as_arrays(made_up: RandomInputs, batches: Iterable[Batch]) -> list[dict[str, Any]]:
+    """Batches that the file takes."""
+    size = made_up.fixed.get("batch")
+    parts = (part for batch in batches for part in _parts(made_up.fitted(batch), size))
+    return list(itertools.islice(parts, _MOST_BATCHES))
+
+
+def _parts(batch: dict[str, Tensor], size: int | None) -> Iterator[dict[str, Any]]:
+    """The last is filled up from the start."""
+    count = len(next(iter(batch.values())))
+    for start in range(0, count, size or count):
+        rows = torch.arange(start, start + (size or count)) % count
+        yield {name: x[rows].numpy() for name, x in batch.items()}
 
 
 class Int8Export:
@@ -41,14 +61,13 @@ class Int8Export:
     ) -> None:
         self._model, self._made_up, self._data = made_up.model, made_up, data
         if layouts_in(self._model):
-            raise CommandError(int8_scales.NOT_CARRIED)
-        self._scales = int8_scales.load(folder / int8_scales.FILE, self._model)
+            raise CommandError(NOT_CARRIED)
         record = origin.read_record(str(folder))
         self.has_original = bool(original or record.get("revision"))
         self.verdict = Verdict("undecided", _NOT_SCORED, task_for(self._model).wanted_data)
         self._dataset: Dataset | None = None
-        if data.path is None and self._scales and "input_ids" not in made_up.shapes:
-            return  # Only text is built in, so there is nothing to score on.
+        if data.path is None and record.get("int8") and "input_ids" not in made_up.shapes:
+            return  # Only text is built in.
         name, revision = str(folder), None
         if self.has_original:
             source = origin.find_original(name, record, original)
@@ -64,20 +83,39 @@ class Int8Export:
             record, reading.fingerprint(found.digests() if found else [])
         )
 
-    def write(self, path: Path, limits: list[Any], pooling: Pooling | None) -> dict[str, Any]:
-        """Returns the part of the command's JSON that is about the int8 file."""
-        with stage("Choosing the scales"), quiet_exporter():
-            simulation = Simulation(self._model, self._made_up.freed().make())
-            calibrated = not (self._scales and simulation.fits(self._scales))
-            if calibrated:
-                simulation.calibrate(self._calibration_batches(), self._scales)
-        with stage("Exporting in int8"), quiet_exporter():
-            file, graph = write_int8(simulation, self._made_up, pooling, path, limits)
-        dataset, quality = self._dataset, None
+    def calibration_batches(self) -> list[Batch]:
+        if (dataset := self._dataset) is None:
+            return [self._made_up.make(seed=seed) for seed in range(_RANDOM_BATCHES)]
+        # The shortest and the longest text set the ranges of positions, and of sums over tokens.
+        cases = dataset.task.stress_cases(dataset.held_out[0].examples[0])
+        ordinary = [case.batch.inputs for case in cases if case.is_ordinary]
+        return [*ordinary, *inputs.calibration_batches(dataset, seed=0)]
+
+    def write(
+        self,
+        graph: Any,
+        preparation: Preparation,
+        path: Path,
+        opset: int | None,
+        pooling: Pooling | None,
+    ) -> dict[str, Any]:
+        """Takes the prepared float graph, and returns the JSON that is about the int8 file."""
+        quantised: Quantised
+        with stage("Quantising"), quiet_exporter():
+            preparation.finish_for_int8(graph)
+            if path.suffix == ".tflite":
+                from dyt.integer.litert import LiteRtFile
+
+                quantised = LiteRtFile(graph, preparation, path)
+            else:
+                from dyt.integer.qdq import QdqFile
+
+                quantised = QdqFile(graph, preparation, path, opset)
+        file, dataset, quality = File(quantised, self._made_up), self._dataset, None
         with stage("Scoring the file"):
             held_out = list(map(self._fitted, dataset.held_out)) if dataset else []
-            example = held_out[0].inputs if held_out else self._made_up.make()
-            error = self._checked_error(file, simulation, pooling, example)
+            example = held_out[0].inputs if held_out else self._made_up.make(seed=_RANDOM_BATCHES)
+            error = self._error(file, pooling, example)
             if dataset:
                 found = Reference(dataset.task, held_out).compare(file)
                 self.verdict = judge(
@@ -89,68 +127,37 @@ class Int8Export:
                 )
                 quality = found.as_json()
         facts = {
-            "scales": "calibrated" if calibrated else "trained",
-            "leftovers": leftovers(graph),
+            "scales": "calibrated",
+            "leftovers": quantised.leftovers,
             "data": quality and self._data.description,
             "compared_with": quality and ("original" if self.has_original else "float32"),
             "quality": quality,
         }
-        return {"error": error, "int8": facts | self.verdict.as_json()}
+        return {**quantised.ports, "error": error, "int8": facts | self.verdict.as_json()}
 
     def _fitted(self, batch: Encoded) -> Encoded:
         return replace(batch, inputs=self._made_up.fitted(batch.inputs))
 
-    def _calibration_batches(self) -> list[dict[str, Tensor]]:
-        if self._dataset is None:
-            raise CommandError(f"{int8_scales.FILE} does not cover this export; pass --data")
-        batches = inputs.calibration_batches(self._dataset, seed=0)
-        return list(map(self._made_up.freed().fitted, batches))
-
-    def _checked_error(
-        self, file: nn.Module, simulation: Simulation, pooling: Pooling | None, batch: Batch
-    ) -> float:
+    def _error(self, file: nn.Module, pooling: Pooling | None, batch: Batch) -> float:
         """The file's largest difference from the model, as a share of the largest output."""
         task = task_for(self._model, Processing(head=pooling.modules if pooling else None))
-        models = (file, pooled(simulation, pooling), pooled(self._model, pooling))
-        outputs = [task.read(run(each, batch), batch) for each in models]
-        found, simulated, exact = (output.values[outputs[-1].real] for output in outputs)
-        allowed = _SLACK * (simulated - exact).norm() + _FLOOR * exact.norm()
-        if not (found - simulated).norm() <= allowed:
-            raise CommandError(
-                "ONNX Runtime does not compute what the int8 model should, so no file was written"
-            )
+        ours, theirs = (
+            task.read(run(m, batch), batch) for m in (file, pooled(self._model, pooling))
+        )
+        found, exact = ours.values[theirs.real], theirs.values[theirs.real]
         return float((found - exact).abs().max() / exact.abs().max().clamp(min=1e-30))
 
 
-def write_int8(
-    simulation: Simulation, made_up: RandomInputs, pooling: Any, path: Path, limits: list[Any]
-) -> tuple[nn.Module, Any]:
-    """Returns the file as a module, and its graph."""
-    quantised = Quantised(simulation)
-    session, graph = write_quantised(
-        pooled(quantised, pooling), made_up.make(), path, made_up.free_axes, limits, quantised.opset
-    )
-    return File(session), graph
-
-
 class File(nn.Module):
-    """Runs a session as a model. Where the file's batch size is fixed, any other is made to fit."""
+    """Runs a file as a model. Where its batch size is fixed, any other is made to fit."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, quantised: Quantised, made_up: RandomInputs) -> None:
         super().__init__()
-        self.session = session
+        self._quantised, self._size = quantised, made_up.fixed.get("batch")
 
     def forward(self, **batch: Tensor) -> dict[str, Tensor]:
-        ports, names = self.session.get_inputs(), [p.name for p in self.session.get_outputs()]
-        count = len(batch[ports[0].name])
-        size = ports[0].shape[0] if isinstance(ports[0].shape[0], int) else count
-        parts = []
-        for start in range(0, count, size):
-            rows = torch.arange(start, start + size) % count
-            parts.append(
-                self.session.run(None, {p.name: batch[p.name][rows].numpy() for p in ports})
-            )
-        joined = (
-            torch.cat([*map(torch.from_numpy, arrays)]) for arrays in zip(*parts, strict=True)
-        )
+        batch = {name: batch[name] for name in self._quantised.ports["inputs"]}
+        parts = map(self._quantised.run, _parts(batch, self._size))
+        joined = (torch.cat([*map(torch.tensor, arrays)]) for arrays in zip(*parts, strict=True))
+        count, names = len(next(iter(batch.values()))), self._quantised.ports["outputs"]
         return {name: values[:count] for name, values in zip(names, joined, strict=True)}

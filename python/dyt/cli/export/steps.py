@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from dyt.analysis.batches import Batch
 from dyt.cli import models
 from dyt.cli.errors import CommandError
 from dyt.cli.export.inputs import RandomInputs, find_inputs
-from dyt.cli.export.int8 import Int8Export
+from dyt.cli.export.int8 import Int8Export, as_arrays
 from dyt.cli.export.pooling import Pooling, pooled
+from dyt.cli.inputs import calibration_batches
 from dyt.cli.memory import require_memory
+from dyt.cli.origin import read_record
 from dyt.cli.progress import stage
 from dyt.cli.quiet import quiet_exporter
 from dyt.hub.loading import read_config
 from dyt.hub.record import holds_record
-from dyt.onnx.writing import write
+from dyt.integer.preparing import Preparation
+from dyt.onnx.comparison import ports_of
+from dyt.onnx.writing import Form, write
+from dyt.tasks.dataset import Dataset
 
 _USE_PYTHON = "load it with dyt.from_pretrained, and pass inputs of your own to dyt.onnx.export"
 # The weights in PyTorch, in the exporter's graph, and in ONNX Runtime.
 _COPIES = 3
+_LONGEST_TEXT = 128
 
 
 def weight_bytes(folder: Path) -> int:
@@ -51,35 +59,54 @@ def load_converted(folder: Path, size: int, destination: Path) -> Any:
 
 
 @torch.no_grad()
-def inputs_of(model: Any, sizes: dict[str, int]) -> RandomInputs:
+def inputs_of(model: Any, sizes: dict[str, int], is_litert: bool) -> RandomInputs:
     if (inputs := find_inputs(model)) is None:
         raise CommandError(f"cannot make up inputs for a {type(model).__name__}; {_USE_PYTHON}")
-    return inputs.fixed_to(sizes)
+    if not is_litert:
+        return inputs.fixed_to(sizes)
+    inputs = inputs.without_audio_mask().fixed_to({"batch": 1} | sizes)
+    if free := [label for axes in inputs.free_axes.values() for label in axes.values()]:
+        raise CommandError(f"a .tflite file has fixed sizes; pass --size {free[0]}=N")
+    return inputs
+
+
+def _scores_batches(folder: Path, inputs: RandomInputs) -> list[Batch]:
+    """On which a float file for integer hardware finds how low attention's scores go."""
+    if "input_ids" not in inputs.shapes:
+        return [inputs.make()]
+    task = models.load_task(str(folder), None)
+    dataset = Dataset(task.limited_to(inputs.fixed.get("length", _LONGEST_TEXT)), None)
+    return [inputs.make(), *calibration_batches(dataset, seed=0)]
 
 
 @torch.no_grad()
 def export_and_check(
-    inputs: RandomInputs, pooling: Pooling | None, path: Path, fused: bool, int8: Int8Export | None
+    folder: Path,
+    inputs: RandomInputs,
+    pooling: Pooling | None,
+    path: Path,
+    fused: bool,
+    opset: int | None,
+    int8: Int8Export | None,
 ) -> dict[str, Any]:
     """Exports the model, and returns the file's inputs, outputs, limits and largest error."""
+    form, preparation = Form(fused, opset or Form.opset), None
+    if int8 or (read_record(str(folder)).get("int8") and not fused):
+        batches = int8.calibration_batches() if int8 else _scores_batches(folder, inputs)
+        preparation = Preparation(as_arrays(inputs, batches), is_for_int8=bool(int8))
+        form = Form(rewrite=preparation) if int8 else replace(form, rewrite=preparation)
+    draft = path.with_suffix(".onnx")
     with stage("Exporting and checking"), quiet_exporter():
-        written = write(pooled(inputs.model, pooling), inputs.make(), path, fused, inputs.free_axes)
+        written = write(pooled(inputs.model, pooling), inputs.make(), draft, form, inputs.free_axes)
     record = {
-        "inputs": _describe(written.session.get_inputs()),
-        "outputs": _describe(written.session.get_outputs()),
+        **ports_of(written.session),
         "limits": list(map(str, written.limits)),
         "prompt": pooling.prompt if pooling else None,
         "error": written.error,
         "int8": None,
     }
-    limits = written.limits
+    graph = written.model
     del written  # Its session holds the file, which the int8 one replaces.
-    return record | (int8.write(path, limits, pooling) if int8 else {})
-
-
-def _describe(ports: list[Any]) -> dict[str, Any]:
-    def dtype(port: Any) -> str:
-        name: str = port.type.removeprefix("tensor(").removesuffix(")")
-        return "float32" if name == "float" else name
-
-    return {port.name: {"dtype": dtype(port), "shape": port.shape} for port in ports}
+    if int8 and preparation:
+        record |= int8.write(graph, preparation, path, opset, pooling)
+    return record

@@ -95,6 +95,8 @@ class FrontEnd:
         squash: str = "tanh",
         uses_streams: bool = True,
         shrinks: bool = False,
+        evens_channels: bool = False,
+        refits: bool = True,
         progress: Callable[[int], None] = lambda _: None,
         memory: Memory | None = None,
     ) -> dict[nn.Module, DyT]:
@@ -104,13 +106,15 @@ class FrontEnd:
         """
         like = None if dtype is None else torch.empty(1, dtype=dtype, device="cpu")
         streams = self.streams(carries) if uses_streams else []
-        options = core.Options(carries, squash, like, bool(streams), shrinks)
+        options = core.Options(
+            carries, squash, like, bool(streams), shrinks, evens_channels, refits
+        )
         self._new_layer = functools.partial(new_layer, squash=squash)
         self._prepare(batches, streams, carries, lambda: progress(0))
         result = self._run(options, streams, progress, memory)
         layers = self._layers(result, squash)
         with torch.inference_mode(False), torch.no_grad():
-            install(self._recording, self._norms, layers, self._written, result.carried)
+            install(self._recording, self._norms, layers, self._written, result)
             self._check(result.streams, layers)
         self._written = {}
         return layers

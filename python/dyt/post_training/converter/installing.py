@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from dyt.analysis.products import bias_name
 from dyt.analysis.recorder import Recording, Slot
 from dyt.hub.record import replace_norms, update_records
 from dyt.layer import DyT
-from dyt.surgery import carried
+from dyt.surgery import carried, evened
 from dyt.surgery.added_bias import add_bias
 from dyt.surgery.carrier_guard import guard
 from dyt.surgery.entrance import BASIS, CHECKED, TABLE
@@ -51,7 +51,7 @@ def install(
     norms: Mapping[nn.Module, Norm],
     layers: Mapping[nn.Module, DyT],
     written: Mapping[Slot, Tensor],
-    streams: Sequence[core.CarriedStream],
+    result: core.Conversion,
 ) -> None:
     model = recording.modules[0]
     paths = {module: path for path, module in model.named_modules()}
@@ -64,7 +64,9 @@ def install(
             add_bias(slot.module)
         carried.set_parameter(slot.module, slot.name, values)
     replace_norms(model, {norms[m].name: layer.train(m.training) for m, layer in layers.items()})
-    if not streams:
+    for even in result.evened:
+        _install_even(recording, paths, even)
+    if not (streams := result.carried):
         return
 
     layouts = [_layout(recording, paths, each) for each in streams]
@@ -75,6 +77,24 @@ def install(
     for owner, layout_of_owner in owned.items():
         guard(owner, layout_of_owner)
     update_records(model.eval())
+
+
+def _install_even(
+    recording: Recording, paths: Mapping[nn.Module, str], result: core.EvenStream
+) -> None:
+    stream, modules, entrance = result.stream, recording.modules, None
+    norms = [paths[modules[norm.module]] for stage in stream.stages for norm in stage.norms]
+    if not stream.is_post_norm:
+        entrance = norms[0] if stream.entrance is None else paths[modules[stream.entrance]]
+    attached = evened.attach(modules[0], norms, entrance)
+    if result.exit:
+        attached.rotation.weight.copy_(result.encode)
+        _fill_exit(attached.layers[-1], result.exit)
+
+
+def _fill_exit(layer: nn.Module, values: core.Affine) -> None:
+    layer.get_parameter(f"{carried.EXIT}.weight").copy_(values.weight)
+    layer.get_parameter(f"{carried.EXIT}.bias").copy_(torch.tensor(values.bias))
 
 
 def _layout(
@@ -150,9 +170,7 @@ def _fill(
     for number, slope in result.kept.items():
         recording.modules[number].get_buffer(carried.AIM).copy_(_as_tensor(slope))
     if result.exit:
-        layer = model.get_submodule(f"{layout['norms'][-1]}.{carried.EXIT}")
-        layer.get_parameter("weight").copy_(result.exit.weight)
-        layer.get_parameter("bias").copy_(torch.tensor(result.exit.bias))
+        _fill_exit(model.get_submodule(layout["norms"][-1]), result.exit)
 
 
 def _as_tensor(slope: core.Slope) -> Tensor:
