@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import csv
-import json
 import re
 import subprocess
 import sys
@@ -72,7 +72,7 @@ def _vela(file: Path) -> dict[str, Any]:
 
 def rknn(file: Path, inputs: Inputs, calibration: Inputs, algorithm: str) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{name}.npz") for name in ("calibration", "test", "outputs")]
+        paths = [Path(folder, name) for name in ("calibration.npz", "test.npz", "outputs.npy")]
         np.savez(paths[0], **calibration)
         np.savez(paths[1], **inputs)
         command = [Path(__file__).resolve().with_name("rknn.sh"), file.resolve(), *paths, algorithm]
@@ -80,6 +80,9 @@ def rknn(file: Path, inputs: Inputs, calibration: Inputs, algorithm: str) -> Res
         done = subprocess.run([*map(str, command)], cwd=folder, capture_output=True, text=True)
         if done.returncode:
             sys.exit((done.stdout + done.stderr)[-3000:])
-        found = np.load(paths[2])
-        on_cpu = json.loads(str(found["on_cpu"]))
-        return found["outputs"], {"on_cpu": sum(on_cpu.values()), "cpu_operators": on_cpu}
+        places = re.findall(r"\] \d+ +(\w+) +\w+ +(CPU|NPU) ", done.stdout + done.stderr)
+        if not places:
+            sys.exit("rknn-toolkit2 did not print where the operators run")
+        on_cpu = [x for x, place in places if place == "CPU" and not x.endswith("putOperator")]
+        facts = {"on_cpu": len(on_cpu), "cpu_operators": collections.Counter(on_cpu)}
+        return np.load(paths[2]), facts
