@@ -1,4 +1,4 @@
-"""Times the files of `measure.py --in qdq runtime --files FILES`, for a text model, in ONNX Runtime.
+"""Times the files of `score.py --in qdq runtime --files FILES`, for a text model, in ONNX Runtime.
 
     python studies/int8/speed.py FILES
 

@@ -87,7 +87,8 @@ def describe(model: nn.Module) -> Record | None:
     layers: dict[nn.Module, dict[str, Any]] = {}
     scales, biases, folded, carried = {}, [], [], []
     positions: list[dict[str, Any]] = []
-    layouts, named = layouts_in(model), {}
+    layouts = layouts_in(model)
+    named: dict[nn.Module | None, str] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         name = _WRAPPERS.sub("", path).removesuffix(".")
         named.setdefault(module, name)
@@ -225,7 +226,9 @@ def validate(record: Any, source: str) -> None:
     evened = record.get("evened", [])
     require(isinstance(evened, list), f"evened is {evened!r}")
     for entry in evened:
-        is_whole = isinstance(entry, dict) and entry.get("norms") and are_names(entry["norms"])
+        is_whole = (
+            isinstance(entry, dict) and bool(entry.get("norms")) and are_names(entry["norms"])
+        )
         require(
             is_whole and isinstance(entry.get("entrance", 0), str | None), f"evened has {entry!r}"
         )

@@ -90,7 +90,8 @@ class Masks:
     """Finds the masks in a softmax's input, and takes them out of it."""
 
     def __init__(self, editor: Editor) -> None:
-        self._editor, self._masked = editor, set()
+        self._editor = editor
+        self._masked: set[Value] = set()
         self._parts, self._factor = (
             functools.cache(self._parts_of),
             functools.cache(self._factor_of),
@@ -103,22 +104,22 @@ class Masks:
         known = constant(value) if is_real(value) else None
         return value in self._masked if known is None else bool(np.any(known <= MASKED))
 
-    def rewrite(self, softmax: Node, floor: float) -> tuple[list[Value], Value, float]:
-        """Returns the tensors that now hold its scores, its shares, and what the scores gained."""
+    def rewrite(self, softmax: Node, floor: float) -> tuple[list[Value], list[Value], float]:
+        """Returns the tensors that now hold its scores and its shares, and what the scores gained."""
         editor, old = self._editor, softmax.outputs[0]
         scores, conditions = self._parts(softmax.inputs[0])
         factors = [factor for factor in map(self._factor, conditions) if factor is not None]
         if scores is None or not conditions:
-            return [softmax.inputs[0]], old, 0
+            return [softmax.inputs[0]], [old], 0
         if not factors:
             softmax.replace_input_with(0, scores)
-            return [scores], old, 0
+            return [scores], [old], 0
         mask = functools.reduce(functools.partial(editor.add, "Mul"), factors)
         raised = editor.add("Add", scores, -floor, like=scores)
         masked = editor.add("Mul", raised, mask, like=old)
         shares = editor.like(softmax, masked)
-        editor.replace(old, editor.add("Mul", shares, mask))
-        return [scores, raised, masked], shares, -floor
+        editor.replace(old, visible := editor.add("Mul", shares, mask))
+        return [scores, raised, masked], [shares, visible], -floor
 
     def _parts_of(self, value: Value) -> tuple[Value | None, tuple[Value, ...]]:
         """Its finite part, or None if that is 0; and the conditions on which it is not masked."""

@@ -56,10 +56,10 @@ def pick_tokens_early(editor: Editor) -> None:
     The ranges of those tensors then suit that token too.
     """
     for pick in list(editor.graph):
-        x, index = (*pick.inputs, None)[:2] if pick.op_type == "Gather" else (None, None)
-        if constant(index) is None or constant(index).ndim or attribute(pick, "axis") != 1:
+        if pick.op_type != "Gather" or attribute(pick, "axis") != 1:
             continue
-        if x.shape is None or len(x.shape) != 3:
+        x, index = pick.inputs
+        if constant(index) is None or constant(index).ndim or len(x.shape or ()) != 3:
             continue
         early = {pick: None}
         for node in reversed(editor.graph):

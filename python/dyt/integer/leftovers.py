@@ -27,7 +27,8 @@ def activations_in(graph: Any) -> set[Value]:
 
 class Reasons:
     def __init__(self, graph: Any) -> None:
-        self._activations, self._after_layers = activations_in(graph), set()
+        self._activations = activations_in(graph)
+        self._after_layers: set[Node] = set()
         for node in reversed(graph):
             is_layer = node.op_type in ("Softmax", "Tanh")
             if not is_layer and self._after_layers.issuperset(node.successors()):

@@ -42,14 +42,7 @@ class LiteRtFile:
         translation = self._translation = Translation(model.graph, PRODUCER)
         self._open(translation.content)
         quantiser = Quantizer(translation.content, recipe.static_wi8_ai8())
-        wide = {node for node in model.graph if node.op_type in _WIDE}
-        for shares in preparation.wide_shares:
-            masked = [node for node in shares.consumers() if node.op_type == "Mul"]
-            wide |= {
-                shares.producer(),
-                *masked,
-                *(masked[0].outputs[0] if masked else shares).consumers(),
-            }
+        wide = _wide_nodes(model.graph, preparation)
         if names := [re.escape(name) for name, node in translation.nodes.items() if node in wide]:
             everything = qtyping.TFLOperationName.ALL_SUPPORTED
             quantiser.add_static_config(f"^({'|'.join(names)});", everything, 16, 8)
@@ -72,10 +65,8 @@ class LiteRtFile:
     def _fed(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         fed = {}
         for name, port in self._runner.get_input_details().items():
-            x, (step, zero) = (
-                inputs[name].transpose(self._translation.input_orders[name]),
-                port["quantization"],
-            )
+            x = inputs[name].transpose(self._translation.input_orders[name])
+            step, zero = port["quantization"]
             if step:
                 limits = np.iinfo(port["dtype"])
                 x = np.clip(np.round(x / step) + zero, limits.min, limits.max)
@@ -124,6 +115,13 @@ class LiteRtFile:
             precision = _PRECISIONS.get(types[output.type])
             if precision and node is not None and name not in ("QUANTIZE", "DEQUANTIZE", "RESHAPE"):
                 yield name, precision, node
+
+
+def _wide_nodes(graph: Any, preparation: Preparation) -> set[Node]:
+    wide = {node for node in graph if node.op_type in _WIDE}
+    for shares in preparation.wide_shares:
+        wide |= {shares.producer(), *shares.consumers()}
+    return wide
 
 
 def _described(port: dict[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Preparation:
             (first, *raised), shares, gain = masks.rewrite(softmax.node, floor)
             self._score_limits[first] = floor, math.inf
             self._score_limits |= dict.fromkeys(raised, (floor + gain, math.inf))
-            self.wide_shares += [shares] * (softmax.lost > _LOST_SHARE)
+            self.wide_shares += shares * (softmax.lost > _LOST_SHARE)
         editor.tidy()
 
     def limits(self, value: Value) -> Limits:

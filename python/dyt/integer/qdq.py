@@ -68,7 +68,6 @@ def _quantised(model: Any, preparation: Preparation, wide: list[Value]) -> Any:
     nodes = [
         n for n in nodes if all(ranges.get(x, [0])[0] > MASKED for x in (*n.inputs, *n.outputs))
     ]
-    wide = [*wide, *(n.outputs[0] for x in wide for n in x.consumers() if n.op_type == "Mul")]
     options = {
         "TensorQuantOverrides": {x.name: [{"quant_type": QuantType.QInt16}] for x in wide},
         "ForceQuantizeNoInputCheck": True,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dyt.integer.flatbuffer import Builder, Tensor
-from dyt.integer.views import View, route_to
+from dyt.integer.emitting import Emitter
+from dyt.integer.flatbuffer import Tensor
+from dyt.integer.views import View
 from dyt.onnx.editing import Array, Node, Value, attribute, constant, made_by
 
 _ELEMENTWISE = {
@@ -37,18 +37,11 @@ def _channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-class Translation:
+class Translation(Emitter):
     """A method `_NAME` translates the operator NAME, and returns a view of its output."""
 
     def __init__(self, graph: Any, producer: str) -> None:
-        self._builder = Builder(producer)
-        self._views: dict[Value, View] = {}
-        self._made: dict[tuple[Tensor, tuple[int, ...], bytes], Tensor] = {}
-        self.nodes: dict[str, Node] = {}  # by a tensor's name: the node that it was made for
-        self.sources: dict[
-            str, str
-        ] = {}  # of a tensor that was only moved: the one that it is from
-        self._names: list[tuple[Tensor, str]] = []
+        super().__init__(producer)
         self.input_orders: dict[str, list[int]] = {}
         inputs = {value.name: self._input(value) for value in graph.inputs}
         for node in graph:
@@ -65,7 +58,7 @@ class Translation:
         self.input_orders[value.name] = order
         kind = "f" if value.name == "attention_mask" else _kind(value)
         tensor = self._builder.tensor(value.name, [shape[axis] for axis in order], kind)
-        self._names.append((tensor, value.name))
+        self._names[tensor] = value.name
         self._views[value] = View.of(tensor).moved(np.transpose, np.argsort(order))
         return tensor
 
@@ -83,100 +76,6 @@ class Translation:
         if not hasattr(self, f"_{kind}"):
             raise ValueError(f"dyt has no form in LiteRT for this model's operator {kind}")
         return [getattr(self, f"_{kind}")(*node.inputs)]
-
-    # Tensors and views
-
-    def _add(
-        self,
-        name: str,
-        inputs: Sequence[Any],
-        shape: Sequence[int],
-        kind: str = "f",
-        **options: Any,
-    ) -> Tensor:
-        label = f"{self._node.name}:{len(self.nodes)}"
-        self.nodes[label] = self._node
-        self._names.append((output := self._builder.tensor(label, shape, kind), label))
-        return self._builder.add(name, inputs, output, **options)
-
-    def name_of(self, value: Value) -> str | None:
-        """Of the tensor that holds a value of the graph."""
-        return dict(self._names).get(self._views[value].source) if value in self._views else None
-
-    def _view(self, value: Value | View) -> View:
-        if isinstance(value, View):
-            return value
-        known = constant(value)
-        return self._views[value] if known is None else View.of(self._builder.constant(known))
-
-    def _move(self, name: str, x: Tensor, arguments: Sequence[Any], shape: Sequence[int]) -> Tensor:
-        moved = self._add(name, [x, *arguments], shape, x.kind)
-        if (source := dict(self._names).get(x)) is not None:
-            self.sources[self._names[-1][1]] = self.sources.get(source, source)
-        return moved
-
-    def _reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        sizes = np.array(shape, np.int32)
-        return x if x.shape == tuple(shape) else self._move("RESHAPE", x, [sizes], shape)
-
-    def _tensor(self, view: View) -> Tensor:
-        key = view.source, view.places.shape, view.places.tobytes()
-        if key not in self._made:
-            self._made[key] = self._reshaped(self._moved(view), view.places.shape)
-        return self._made[key]
-
-    def _moved(self, view: View) -> Tensor:
-        x, places = view
-        if (route := route_to(view)) is None:
-            flat = self._reshaped(x, [math.prod(x.shape)])
-            return self._move("GATHER", flat, [places.ravel()], [places.size])
-        shape, starts, sizes, order = route
-        if sizes != shape:
-            x = self._move("SLICE", self._reshaped(x, shape), [starts, sizes], sizes)
-        if order != sorted(order):
-            x = self._move(
-                "TRANSPOSE", self._reshaped(x, sizes), [order], [sizes[i] for i in order]
-            )
-        return x
-
-    def _each(self, name: str, *operands: Any, kind: str = "f", **options: Any) -> View:
-        """An elementwise operator, in the layout of its first operand, and once for each repeat."""
-        parts = [x if isinstance(x, View | np.ndarray) else self._operand(x) for x in operands]
-        shape = np.broadcast_shapes(
-            *((x.places if isinstance(x, View) else x).shape for x in parts)
-        )
-
-        def padded(array: Array) -> Array:
-            return array[(None,) * (len(shape) - array.ndim)]
-
-        parts = [x.compact().moved(padded) if isinstance(x, View) else padded(x) for x in parts]
-        order = max((x for x in parts if isinstance(x, View)), key=lambda x: x.places.size).order()
-        inputs = [
-            self._tensor(x.moved(np.transpose, order))
-            if isinstance(x, View)
-            else x.transpose(order)
-            for x in parts
-        ]
-        y = self._add(
-            name, inputs, np.broadcast_shapes(*(x.shape for x in inputs)), kind, **options
-        )
-        return View.of(y).moved(np.transpose, np.argsort(order)).moved(np.broadcast_to, shape)
-
-    def _operand(self, value: Value | float) -> View | Array:
-        known = np.array(value) if isinstance(value, float) else constant(value)
-        return self._views[value] if known is None else known
-
-    def _reduced(self, name: str, x: View, axes: Sequence[int]) -> View:
-        """The axes stay, with a size of 1."""
-        axes = [axis % x.places.ndim for axis in axes]
-        whole = [1 if axis in axes else size for axis, size in enumerate(x.places.shape)]
-        if all(x.places.strides[axis] for axis in axes):
-            x = x.compact()
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.places.shape)]
-        y = self._add(name, [self._tensor(x), axes], shape, x.source.kind, keepDims=True)
-        return View.of(y).moved(np.broadcast_to, whole)
-
-    # Operators
 
     def _Transpose(self, x: Value) -> View:
         if constant(x) is not None:  # Its readers take the values.
@@ -227,7 +126,8 @@ class Translation:
     def _Pow(self, x: Value, power: Value) -> View:
         if (count := constant(power)) is None or count.item() not in (2, 3):
             raise ValueError("dyt has no form in LiteRT for this model's operator Pow")
-        return functools.reduce(functools.partial(self._each, "MUL"), [x] * int(count.item()))
+        square = self._each("MUL", x, x)
+        return square if count.item() == 2 else self._each("MUL", square, x)
 
     def _Reciprocal(self, x: Value) -> View:
         root = made_by(x, "Sqrt")
@@ -328,7 +228,7 @@ class Translation:
         margins = np.zeros((4, 2), np.int32)
         margins[1:3] = np.transpose([pair(half, 0) for half in np.reshape(pads, (2, -1)).tolist()])
         strides, dilations = (pair(attribute(node, name), 1) for name in ("strides", "dilations"))
-        options = dict(zip(("strideH", "strideW"), strides, strict=True))
+        options: dict[str, Any] = dict(zip(("strideH", "strideW"), strides, strict=True))
         options |= zip(("dilationHFactor", "dilationWFactor"), dilations, strict=True)
         groups, shape = attribute(node, "group", 1), _shape(node.outputs[0])
         biases = np.zeros(len(kernel)) if bias is None else constant(bias)

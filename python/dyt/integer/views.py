@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dyt.integer.flatbuffer import Tensor
-
-Array = Any
+from dyt.onnx.editing import Array
 
 
 class View(NamedTuple):
@@ -53,7 +52,8 @@ class Route(NamedTuple):
 
 def route_to(view: View) -> Route | None:
     """None if its places are no regular grid."""
-    rest, runs = view.places.ravel(), []  # each a step and a count, from the outermost
+    rest = view.places.ravel()
+    runs: list[tuple[int, int]] = []  # each a step and a count, from the outermost
     while len(rest) > 1:
         steps = np.diff(rest)
         count = int(np.argmax(steps != steps[0]) + 1 if np.ptp(steps) else len(rest))

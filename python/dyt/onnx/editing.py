@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-Value = Node = Array = Any
+Value: TypeAlias = Any
+Node: TypeAlias = Any
+Array: TypeAlias = Any
 
 
-def constant(value: Value) -> Array | None:
-    """Its values, if they are known. A tied table reaches the output layer through a Transpose."""
+def constant(value: Value) -> Array:
+    """Its values, or None. A tied table reaches the output layer through a Transpose."""
     if value is not None and (node := made_by(value, "Transpose")):
         found = constant(node.inputs[0])
         return None if found is None else found.transpose(attribute(node, "perm"))
@@ -25,7 +27,8 @@ def attribute(node: Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def made_by(value: Value, *operators: str) -> Node | None:
+def made_by(value: Value, *operators: str) -> Node:
+    """Its node if that is one of these, or else None."""
     node = value.producer()
     return node if node is not None and node.op_type in operators else None
 

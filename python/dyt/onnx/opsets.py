@@ -12,6 +12,8 @@ from dyt.onnx.editing import Editor, Node, Value, attribute, constant
 
 USUAL = 20  # the newest that ONNX Runtime 1.17 reads. PyTorch's default moves with its releases.
 OLDEST, NEWEST = 17, 23
+# Between those, these operators kept their arguments and changed what they mean.
+_REDEFINED = {"DFT", "GridSample", "GroupNormalization"}
 
 
 def convert(model: Any, opset: int) -> None:
@@ -42,13 +44,9 @@ def _fit_to_schema(node: Node, opset: int) -> None:
         fits &= (
             bool(default.name) and ir.from_proto(default).value == node.attributes.pop(name).value
         )
-    # These kept their arguments, and changed what they mean.
     if not fits or (node.op_type in _REDEFINED and new.since_version != old.since_version):
         raise ValueError(f"this model's {node.op_type} has no form in opset {opset}")
     node.version = None
-
-
-_REDEFINED = {"DFT", "GridSample", "GroupNormalization"}
 
 
 def _spell_out_gelu(editor: Editor, node: Node) -> Value | None:

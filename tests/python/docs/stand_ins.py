@@ -14,7 +14,7 @@ from dyt.common import timing
 NOT_RUN = {
     r"make gpu-check\b": "needs an NVIDIA GPU",
     r"tools/gpu-check\.sh\b": "needs an NVIDIA GPU",
-    r"python studies/int8/(measure|speed|page)": "tests/python/studies runs it, on a tiny model",
+    r"python studies/int8/(score|speed|page)": "tests/python/studies runs it, on a tiny model",
     r"examples/ggml/run\.sh\b": "tests/engine runs it, on folders of its own",
 }
 

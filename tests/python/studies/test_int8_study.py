@@ -34,7 +34,7 @@ def test_a_model_goes_from_the_scripts_into_the_tables(tmp_path):
     converted(tmp_path / "tiny", tmp_path / "out", "--int8")
     options = ["--original", tmp_path / "tiny", "--test", pairs, "--files", tmp_path / "files"]
     toolchains = ["--length", 16, "--in", "float32", "runtime", "qdq", "litert"]
-    script("measure.py", tmp_path / "out", *options, *results, *toolchains)
+    script("score.py", tmp_path / "out", *options, *results, *toolchains)
     script("speed.py", tmp_path / "files", "--longest", 8, *results)
     script("page.py", "--page", page := shutil.copy(PAGE, tmp_path), *results)
 

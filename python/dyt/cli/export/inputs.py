@@ -51,9 +51,8 @@ class RandomInputs:
         names = [
             name for name in self.shapes if name != "attention_mask" or "input_ids" in self.shapes
         ]
-        return RandomInputs(
-            self.model, *({k: x[k] for k in names} for x in (self.shapes, self.axes))
-        )
+        shapes, axes = {k: self.shapes[k] for k in names}, {k: self.axes[k] for k in names}
+        return RandomInputs(self.model, shapes, axes)
 
     def fitted(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Real data with these inputs, cut or padded to each fixed size but the batch's.

@@ -1,6 +1,6 @@
 """Scores a folder of `dyt convert --int8`, and its original, in each toolchain that is named.
 
-    python studies/int8/measure.py CONVERTED --test PATH [--data PATH] [--length N] --in TOOLCHAIN...
+    python studies/int8/score.py CONVERTED --test PATH [--data PATH] --in TOOLCHAIN...
 
 The scores are added to results/, for page.py. They hold nothing of the data.
 """
@@ -14,9 +14,9 @@ import types
 from pathlib import Path
 from typing import Any
 
+import labelled
 import numpy as np
 import runtimes
-import test_sets
 import torch
 from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_static
 
@@ -106,7 +106,7 @@ def main() -> None:
     subject = inputs.open_model(
         source.name, inputs.DataOptions(), "cpu", copies=2, revision=source.revision
     )
-    test = test_sets.read(given.test, source.name, given.length)
+    test = labelled.read(given.test, source.name, given.length)
     models = {"original": subject.model, "dyt": dyt.from_pretrained(given.converted)}
     path = given.results / f"{Path(source.name).name}.json"
     result = json.loads(path.read_bytes()) if path.exists() else {"scores": {}}
