@@ -38,6 +38,20 @@ Vector weighted_mean(const Matrix& rows, const Vector& weights) {
   return mean;
 }
 
+// The variance that int8 adds to each feature, with one step for them all. Rounding a value adds a
+// twelfth of that step's square, and rounding the weights that read it about three times as much.
+float noise_in_8_bits(const Matrix& features) {
+  float least = 0;
+  float most = 0;
+  for (Index i = 0; i < features.rows(); ++i) {
+    const auto [low, high] = std::ranges::minmax(features[i]);
+    least = std::min(least, low);
+    most = std::max(most, high);
+  }
+  const float step = (most - least) / 255;
+  return step * step / 3;
+}
+
 }  // namespace
 
 Index run_length(const Stop& stop) {
@@ -71,6 +85,7 @@ void Regression::raise_weights(const Vector& weights) {
 void Regression::make_sums() {
   const Index size = features_.columns() + 1;
   centre_ = weighted_mean(features_, weights_);
+  if (work_.options.evens_channels) rounding_ = noise_in_8_bits(features_);
   fitted_sums_ = Matrix::zeros(size, size);
   held_out_sums_ = Matrix::zeros(size, size);
   add_rows(weights_);
@@ -127,7 +142,8 @@ std::optional<Matrix> Regression::ridge(bool with_held_out, const Matrix& right,
       const float noise = least + penalty.noise * (is_added ? kNoiseOfAdded : 1);
       const float pull = is_added ? penalty.made_up * total * ranges_[j - own] * ranges_[j - own]
                                   : strength * usual;
-      sums[j][j] += noise * squares[j] + kNoiseIn16Bits * total * centre_[j] * centre_[j] + pull;
+      const float rounding = rounding_ + kNoiseIn16Bits * centre_[j] * centre_[j];
+      sums[j][j] += noise * squares[j] + total * rounding + pull;
     }
     Matrix solution = right.copy();
     if (work_.algebra.solve(sums, solution) && is_finite(solution)) return solution;

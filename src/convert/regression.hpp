@@ -44,6 +44,7 @@ class Regression {
   Vector ranges_;
   std::vector<Index> fitted_rows_, held_out_rows_;
   // Sums of products of the features, less `centre_`, and of a last feature that is always 1.
+  float rounding_ = 0;  // the variance that int8 adds to each feature, if the model is for that
   Vector centre_;
   Matrix fitted_sums_, held_out_sums_;
 };

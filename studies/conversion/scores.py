@@ -27,7 +27,7 @@ from dyt.post_training.products import fast_products
 
 Scored = tuple[dict[str, float], dict[str, Any]]
 
-_SENTENCES, _TRANSLATED, _PICTURES, _CLIPS = 400, 48, 200, 60
+_SENTENCES, _TRANSLATED, _PICTURES, _CLIPS = 400, 200, 200, 60
 _WINDOW, _LONGEST, _LONE_TOKENS = 128, 2048, 256
 # WikiText comes cut into words, with marks that no model has met in its training.
 _WIKITEXT_MARKS = (

@@ -21,6 +21,7 @@ from dyt.integer.observing import observed
 from dyt.onnx.editing import Array, Editor, Node, Value, attribute, constant, is_real, made_by
 
 MASKED = -1e4  # and below: a score that a mask has switched off
+_SHARE_STEPS = 256.0  # from 0 to 1, as integer runtimes round a softmax
 _MOVES = ("Reshape", "Unsqueeze")
 
 
@@ -68,21 +69,26 @@ class Softmax(NamedTuple):
 
 def measure(model: Any, batches: Iterable[Mapping[str, Array]]) -> list[Softmax]:
     nodes = [node for node in model.graph if node.op_type == "Softmax"]
-    values = [value for node in nodes for value in (node.inputs[0], node.outputs[0])]
-    seen: list[list[tuple[float, float, float]]] = [[] for _ in nodes]
-    for arrays in observed(model, values, batches):
-        for node, found, scores, shares in zip(nodes, seen, arrays[::2], arrays[1::2], strict=True):
-            axis = attribute(node, "axis", -1)
-            best = scores.max(axis=axis)
-            if not np.isfinite(shares[best > MASKED]).all() or np.isnan(best).any():
-                raise ValueError("the model's activations are NaN or infinite on the data")
-            lost = np.abs(np.round(256 * shares).sum(axis=axis) / 256 - 1)[best > MASKED]
-            found.append((scores[scores > MASKED].min(), best[best > MASKED].min(), lost.mean()))
+    found = observed(model, [node.outputs[0] for node in nodes], _by_row, batches)
+    softmaxes = []
+    for node, summaries in zip(nodes, found, strict=True):
+        worst, best, sums = (np.concatenate([x.ravel() for x in each]) for each in summaries)
+        seen = best > MASKED
+        lost = np.abs(sums[seen] / _SHARE_STEPS - 1).mean()
+        softmaxes.append(Softmax(node, *map(float, (worst[seen].min(), best[seen].min(), lost))))
+    return softmaxes
+
+
+def _by_row(editor: Editor, shares: Value) -> list[Value]:
+    """The worst score that is not masked, the best, and the sum of the shares' codes."""
+    add, node = editor.add, shares.producer()
+    scores, axes = node.inputs[0], [attribute(node, "axis", -1)]
+    unmasked = add("Where", add("Greater", scores, MASKED), scores, -MASKED)
+    codes = add("Round", add("Mul", shares, _SHARE_STEPS))
     return [
-        Softmax(node, float(min(lows)), float(min(bests)), float(np.mean(lost)))
-        for node, (lows, bests, lost) in zip(
-            nodes, (zip(*x, strict=True) for x in seen), strict=True
-        )
+        add("ReduceMin", unmasked, axes),
+        add("ReduceMax", scores, axes),
+        add("ReduceSum", codes, axes),
     ]
 
 
@@ -105,7 +111,7 @@ class Masks:
         return value in self._masked if known is None else bool(np.any(known <= MASKED))
 
     def rewrite(self, softmax: Node, floor: float) -> tuple[list[Value], list[Value], float]:
-        """Returns the tensors that now hold its scores and its shares, and what the scores gained."""
+        """Returns the tensors of its scores and of its shares, and what the scores gained."""
         editor, old = self._editor, softmax.outputs[0]
         scores, conditions = self._parts(softmax.inputs[0])
         factors = [factor for factor in map(self._factor, conditions) if factor is not None]

@@ -78,7 +78,7 @@ class Emitter:
         return x
 
     def _each(self, name: str, *operands: Any, kind: str = "f", **options: Any) -> View:
-        """An elementwise operator, in the layout of its largest operand, and once for each repeat."""
+        """An elementwise operator, in its largest operand's layout, and with no repeats."""
         parts = [x if isinstance(x, View | np.ndarray) else self._operand(x) for x in operands]
         shape = np.broadcast_shapes(
             *((x.places if isinstance(x, View) else x).shape for x in parts)

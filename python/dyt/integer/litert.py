@@ -89,8 +89,6 @@ class LiteRtFile:
         )
         observer.calibrate({SIGNATURE: list(map(self._fed, preparation.batches))}, manager)
         ranges: dict[str, Any] = observer.get_model_qsvs()
-        if not all(np.isfinite([*ends.values()]).all() for ends in ranges.values()):
-            raise ValueError("the model's activations are NaN or infinite on the data")
         for value in (value for node in graph for value in node.outputs):
             name = translation.name_of(value)
             if name in ranges and translation.nodes.get(str(name)) is value.producer():

@@ -91,12 +91,13 @@ def _quantised(model: Any, preparation: Preparation, wide: list[Value]) -> Any:
 
 
 def _ranges(model: Any, values: list[Value], preparation: Preparation) -> dict[Value, Any]:
-    batches = observed(model, values, preparation.batches)
-    ends = np.array([[(x.min(), x.max()) for x in arrays] for arrays in batches])
-    if np.isnan(ends).any() or np.isposinf(ends).any():
-        raise ValueError("the model's activations are NaN or infinite on the data")
-    seen = zip(values, ends[..., 0].min(axis=0), ends[..., 1].max(axis=0), strict=True)
-    return {x: np.clip([low, high], *preparation.limits(x)) for x, low, high in seen}
+    def ends(editor: Editor, x: Value) -> list[Value]:
+        return [editor.add(kind, x, keepdims=0) for kind in ("ReduceMin", "ReduceMax")]
+
+    found = zip(values, observed(model, values, ends, preparation.batches), strict=True)
+    return {
+        x: np.clip([min(lows), max(highs)], *preparation.limits(x)) for x, (lows, highs) in found
+    }
 
 
 def _mend(editor: Editor) -> None:

@@ -80,7 +80,7 @@ def test_the_file_is_all_integers_and_scores_nearly_as_its_folder(home, tmp_path
     assert all(constants.issuperset(node.input[1:]) for node in coders)
     quantised = {node.input[0] for node in coders}
     tables = [n for n in graph.node if n.op_type == "Tanh" and n.output[0] in quantised]
-    assert [sources[node.input[0]] for node in tables] == ["DequantizeLinear"] * 4  # and the pooler
+    assert [sources[node.input[0]] for node in tables] == ["DequantizeLinear"] * 5  # and two heads
 
 
 def test_a_float_file_gives_the_embedding_of_sentence_transformers(home, tmp_path):

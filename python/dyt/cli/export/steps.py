@@ -25,6 +25,7 @@ from dyt.hub.record import holds_record
 from dyt.integer.preparing import Preparation
 from dyt.onnx.comparison import ports_of
 from dyt.onnx.writing import Form, write
+from dyt.tasks.choosing import task_for
 from dyt.tasks.dataset import Dataset
 
 _USE_PYTHON = "load it with dyt.from_pretrained, and pass inputs of your own to dyt.onnx.export"
@@ -74,7 +75,7 @@ def _scores_batches(folder: Path, inputs: RandomInputs) -> list[Batch]:
     """On which a float file for integer hardware finds how low attention's scores go."""
     if "input_ids" not in inputs.shapes:
         return [inputs.make()]
-    task = models.load_task(str(folder), None)
+    task = task_for(inputs.model, models.load_task(str(folder), None).processing)
     dataset = Dataset(task.limited_to(inputs.fixed.get("length", _LONGEST_TEXT)), None)
     return [inputs.make(), *calibration_batches(dataset, seed=0)]
 
