@@ -57,6 +57,7 @@ def batches_in(folder: Path, count: int) -> list[Batch]:
 
 def in_runtime(file: Path) -> Callable[[Batch], Tensor]:
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
     # Or each session's idle threads would slow the other's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(file, options)

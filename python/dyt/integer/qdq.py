@@ -17,7 +17,7 @@ from dyt.integer.observing import observed
 from dyt.integer.preparing import Preparation
 from dyt.onnx import opsets
 from dyt.onnx.comparison import open_session, ports_of
-from dyt.onnx.editing import Editor, Node, Value, constant, is_real, made_by
+from dyt.onnx.editing import Editor, Node, Value, attribute, constant, is_real, made_by
 from dyt.onnx.files import weights_of
 from dyt.onnx.tracing import save
 
@@ -38,7 +38,7 @@ class QdqFile:
         if is_wide:
             opsets.convert(model, _OPSET_FOR_16_BITS)
         quantised = _quantised(model, preparation, preparation.wide_shares if is_wide else [])
-        _mend(Editor(quantised))
+        Editor(quantised).apply(_shape_of_codes, _look_up_codes)
         nodes = {node.name: node for node in model.graph}
         found = _not_in_8_bits(quantised.graph)
         self.leftovers = Reasons(model.graph).listed(
@@ -100,12 +100,24 @@ def _ranges(model: Any, values: list[Value], preparation: Preparation) -> dict[V
     }
 
 
-def _mend(editor: Editor) -> None:
+def _shape_of_codes(editor: Editor, node: Node) -> Value | None:
     """A runtime would dequantise a whole tensor, just to see its shape."""
-    for node in editor.graph:
-        if node.op_type == "Shape" and (source := made_by(node.inputs[0], _IN)):
-            node.replace_input_with(0, source.inputs[0])
-    editor.tidy()
+    source = node.op_type == "Shape" and made_by(node.inputs[0], _IN)
+    return editor.like(node, source.inputs[0]) if source else None
+
+
+def _look_up_codes(editor: Editor, node: Node) -> Value | None:
+    """Or ONNX Runtime would dequantise the whole table in each pass. Its rows have its scale."""
+    lookup = node.op_type == _OUT and made_by(node.inputs[0], "Gather")
+    source = lookup and made_by(lookup.inputs[0], _IN)
+    if not source or constant(source.inputs[0]) is None:
+        return None
+    if any(
+        constant(a) != constant(b) for a, b in zip(source.inputs[1:], node.inputs[1:], strict=True)
+    ):
+        return None
+    axis = attribute(lookup, "axis", 0)
+    return editor.add("Gather", source.inputs[0], lookup.inputs[1], like=node.outputs[0], axis=axis)
 
 
 def _not_in_8_bits(graph: Any) -> Iterator[tuple[Node, str]]:

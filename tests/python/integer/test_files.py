@@ -123,8 +123,12 @@ def test_a_qdq_file_is_right_at_other_sizes_and_has_one_signed_scale_a_tensor(fa
         if codes in scales:
             assert [known[name] for name in ours] == [known[name] for name in scales[codes]]
             assert known[ours[1]].dtype == np.int8
-        elif known[codes].dtype == np.int8 and known[ours[0]].size > 1:
+        elif codes in known and known[codes].dtype == np.int8 and known[ours[0]].size > 1:
             assert np.abs(known[codes]).max() <= 64  # 2 * 255 * 64 fits in 16 bits.
+    dequantised = {
+        n.output[0] for n in graph.node if n.op_type == "DequantizeLinear" and n.input[0] in known
+    }
+    assert not [n for n in graph.node if n.op_type == "Gather" and n.input[0] in dequantised]
     listed = {name for each in file.leftovers for name in each["operators"]}
     assert not listed & {"Tanh", "Softmax", "Gemm", "Conv", "Gelu"}
 
