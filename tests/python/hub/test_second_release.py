@@ -20,8 +20,10 @@ CARRIED = ["carrier-plain", "carrier-wide", "carrier-measuring", "carrier-kept-n
 
 def assert_as_stored(model, name):
     inputs = OUTPUTS["pixel_values" if name == "carrier-wide" else "input_ids"]
-    # A carried scale magnifies rounding, which differs between processors.
-    tolerance = (2e-3 if name.startswith("carrie") else 1e-5) * OUTPUTS[name].abs().max()
+    # A carried scale magnifies rounding, which differs between processors. With AVX-512, that
+    # release's own output for its measuring form is 5e-3 from the stored one.
+    share = 1e-2 if name == "carrier-measuring" else 2e-3 if name.startswith("carrie") else 1e-5
+    tolerance = share * OUTPUTS[name].abs().max()
     torch.testing.assert_close(first_tensor(model(inputs)), OUTPUTS[name], rtol=0, atol=tolerance)
 
 

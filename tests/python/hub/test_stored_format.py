@@ -50,6 +50,7 @@ def test_the_record_is_written_as_version_4(folder):
         "added_biases": [],
         "folded": [],
         "carried": [],
+        "evened": [],
     }
 
 

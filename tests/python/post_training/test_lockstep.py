@@ -1,6 +1,8 @@
 """Paused forward passes share the caller's thread, and none of PyTorch's state for it."""
 
 import contextlib
+import ctypes
+import platform
 import threading
 
 import carrier_models
@@ -112,3 +114,22 @@ def test_a_pass_paused_in_compiled_code_does_not_compile_the_caller():
     state()
     assert len(graphs) == before > 0
     each.close()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs backtrace()")
+def test_the_backtrace_of_an_error_in_a_pass_reads_only_the_passs_own_frames():
+    traces = []
+
+    def forward(pause):
+        while True:
+            frames = (ctypes.c_void_p * 65)()
+            ctypes.CDLL(None).backtrace(frames, len(frames))
+            traces.append(list(frames))
+            pause(0)
+
+    paused = Pass(forward, torch.device("cpu"), contextlib.nullcontext)
+    paused.advance()
+    list(map(lambda _: sorted([0], key=lambda _: paused.advance()), [0]))  # noqa: C417
+    paused.close()
+    assert None not in traces[0]
+    assert traces[0] == traces[1]

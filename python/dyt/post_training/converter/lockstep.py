@@ -9,6 +9,7 @@ model whose passes share state cannot be paused like that, and does start again.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -22,6 +23,14 @@ Stop = TypeVar("Stop")
 # A forward pass, which is given the function to call wherever it should pause.
 Forward = Callable[[Callable[[Stop], None]], object]
 Context = Callable[[], AbstractContextManager[object]]
+# Each error in PyTorch's C++ records the last 64 frames, even one that transformers catches. Above
+# a greenlet's first frame lies whatever its caller has put there since, and reading that can crash.
+_OWN_FRAMES = 64
+
+
+def _nested(depth: int, function: Callable[[], None]) -> None:
+    """Calls it under at least this many frames of C. A plain call of Python would add none."""
+    return functools.partial(_nested, depth - 1, function)() if depth else function()
 
 
 class _Abandoned(BaseException):
@@ -36,7 +45,7 @@ class Pass(Generic[Stop]):
 
         self.stop: Stop | None = None  # where it is paused; None before the start and at the end
         self._forward, self._device, self._context = forward, device, context
-        self._greenlet = greenlet(self._run)
+        self._greenlet = greenlet(functools.partial(_nested, _OWN_FRAMES, self._run))
 
     def advance(self) -> None:
         """Runs the pass to its next pause, or to its end."""
