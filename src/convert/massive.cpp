@@ -33,6 +33,7 @@ Affine massive_neuron(Work& work, const graph::FeedForward& block, const graph::
   std::vector<const Affine*> layers{&work.layer(block.first)};
   if (block.up) layers.push_back(&work.layer(*block.up));
   std::vector<Matrix> given;
+  given.reserve(layers.size());
   for (const Affine* layer : layers) given.push_back(algebra.map(*layer, inputs));
 
   // A neuron's share is what it adds along each token's own direction.

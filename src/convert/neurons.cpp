@@ -85,6 +85,7 @@ void AddedNeurons::add_offset_hinges(Work& work, const Matrix& y, const Affine& 
   const float highest = std::max(quantile(offsets, 1 - kRareShare), 1e-20F);
   const float lowest = std::max(-quantile(offsets, kRareShare), 1e-20F);
   std::vector<Hinge> hinges;
+  hinges.reserve(kHingeCount);
   for (const float knot : kKnotsAbove) hinges.push_back({1, knot * highest});
   for (const float knot : kKnotsBelow) hinges.push_back({-1, knot * lowest});
   add_hinges(to_offset, offsets, std::max(highest, lowest), hinges);
@@ -97,6 +98,7 @@ void AddedNeurons::add_logarithms(Work& work, const Matrix& y, const Affine& to_
     const float top = quantile(all.rows_at(tokens).column(c), kTopOfALogarithm);
     if (!(top > 1e-20F)) continue;
     std::vector<Hinge> hinges;
+    hinges.reserve(kKnotsOfALogarithm.size());
     for (const float knot : kKnotsOfALogarithm) hinges.push_back({1, knot * top});
     add_hinges({to_values.weight.row_range(c, 1), {to_values.bias[c]}}, all.column(c), top, hinges);
   }
