@@ -50,7 +50,7 @@ def costs(runs: list[Run]) -> Iterator[list[str]]:
     for run in runs:
         yield [
             run["model"],
-            method(run),
+            method(run) + ", own data" * run["has_data"],
             f"{run['cpu_seconds'] / 60:.1f}",
             f"{run['peak_bytes'] / 1e9:.1f}",
             f"{run['added_bytes'] / run['bytes']:.1%}",
