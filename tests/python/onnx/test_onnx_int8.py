@@ -152,7 +152,7 @@ def test_pictures_calibrate_on_data_at_a_fixed_size_and_a_kept_norm_is_listed(tm
     assert session(path, fused=False).get_inputs()[0].shape == [3, 3, 16, 16]
 
 
-def test_whispers_encoder_needs_no_data_after_training_and_spreads_its_attention(tmp_path):
+def test_whispers_encoder_calibrates_on_its_clips_and_spreads_its_attention(tmp_path):
     sizes = {
         "d_model": 16,
         "encoder_layers": 1,
@@ -166,16 +166,16 @@ def test_whispers_encoder_needs_no_data_after_training_and_spreads_its_attention
     for i in range(3):
         soundfile.write(data / f"{i}.wav", 0.1 * torch.randn(8000).numpy(), 16000)
     converted(tmp_path / "encoder", tmp_path / "out", "--int8", "--data", data)
-    found = exported(tmp_path / "out", tmp_path / "m.onnx", "--int8")["int8"]
-    assert (found["verdict"], found["quality"]) == ("undecided", None)
+    found = exported(tmp_path / "out", tmp_path / "m.onnx", "--int8", "--data", data)["int8"]
+    assert found["compared_with"] == "float32"
     assert [(each["precision"], each["operators"]) for each in found["leftovers"]] == [
         ("16 bits", {"Softmax": 1, "MatMul": 1})
     ]
-    inputs = {"input_features": 0.3 * torch.randn(1, 80, 800)}
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=8)
+    inputs = dict(extractor(0.1 * torch.randn(8000).numpy(), return_tensors="pt"))
     (ours,) = run(session(tmp_path / "m.onnx", fused=False), inputs)
     theirs = dyt.from_pretrained(tmp_path / "out")(**inputs)[0]
-    cosines = torch.cosine_similarity(ours, theirs, dim=-1)  # It was calibrated on noise.
-    assert (cosines.mean() > 0.99, cosines.min() > 0.97) == (True, True)
+    assert torch.cosine_similarity(ours, theirs, dim=-1).min() > 0.99
 
 
 def test_what_cannot_be_done_is_refused_and_leaves_no_file(home, tmp_path):

@@ -197,7 +197,7 @@ def test_a_folder_that_timm_saved_is_scored_and_exported(tmp_path, vit):
     torch.testing.assert_close(logits, model(pixels), rtol=0, atol=1e-4)
 
 
-def test_a_timm_model_converts_with_its_head_and_its_unscored_int8_file_is_undecided(tmp_path, vit):
+def test_a_timm_model_converts_with_its_head_and_its_int8_file_needs_pictures(tmp_path, vit):
     (original, pixels, data), out = vit, tmp_path / "out"
     result, record = converted(tmp_path / "original", out, "--steps", 0, "--int8", *data)
     assert (record["task"], record["saved"]) == ("classification", "calibrated")
@@ -205,9 +205,9 @@ def test_a_timm_model_converts_with_its_head_and_its_unscored_int8_file_is_undec
     model = dyt.from_pretrained(out)
     assert torch.equal(model.timm_model.head.weight, original.head.weight)
 
-    found = report("export", out, "-o", tmp_path / "m.onnx", "--int8")
-    assert (found["verdict"], found["int8"]["quality"]) == ("undecided", None)
-    assert "only on random inputs" in found["reason"]
+    export = ["export", out, "-o", tmp_path / "m.onnx", "--int8"]
+    assert "--data" in error_line(command(*export))
+    found = report(*export, *data)
     assert 1e-3 < found["error"] < 0.5  # A float32 file's would be far less.
     logits = outputs(tmp_path / "m.onnx", {"pixel_values": pixels})["logits"]
     torch.testing.assert_close(logits, model(pixels).logits, rtol=0, atol=0.1)

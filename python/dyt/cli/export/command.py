@@ -141,7 +141,7 @@ def _summary(record: dict[str, Any], verdict: Verdict | None, conversion: dict[s
     parts: list[object] = [Table(["name", "", "dtype", "shape"], rows, [])]
     lines = [f"Wrote {' and '.join(record['files'])}."]
     if int8 := record["int8"]:
-        parts += [quality_table({"int8": int8["quality"]})] if int8["quality"] else []
+        parts += [quality_table({"int8": int8["quality"]})]
         lines += _int8_lines(int8)
         if int8["verdict"] in ("fair", "poor") and not conversion.get("int8"):
             lines.append("The folder was not prepared for int8; convert the original with --int8.")
@@ -177,8 +177,6 @@ def _int8_lines(int8: dict[str, Any]) -> list[str]:
         operators = ", ".join(f"{count} {name}" for name, count in found["operators"].items())
         lines.append(f"In {found['precision']}: {operators}; {found['reason']}.")
     lines = lines or ["Every operator runs in 8 bits."]
-    if int8["quality"] is None:
-        return lines
     lines.append(
         f"On {int8['data']}, against {_REFERENCES[int8['compared_with']]}, the file's verdict is: "
         f"{int8['verdict']}."

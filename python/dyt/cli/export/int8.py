@@ -27,8 +27,7 @@ from dyt.tasks.quality import Reference
 from dyt.tasks.verdict import Verdict, judge
 
 _COPIES_IN_MEMORY = 5
-_NOT_SCORED = "the file was calibrated and checked only on random inputs"
-_RANDOM_BATCHES, _MOST_BATCHES = 8, 128
+_MOST_BATCHES = 128
 
 
 class Quantised(Protocol):
@@ -56,6 +55,8 @@ def _parts(batch: dict[str, Tensor], size: int | None) -> Iterator[dict[str, Any
 class Int8Export:
     """Opens the data and the original first, so that a fault in them shows at once."""
 
+    verdict: Verdict  # once the file is written
+
     def __init__(
         self, folder: Path, made_up: RandomInputs, data: inputs.DataOptions, original: str | None
     ) -> None:
@@ -64,10 +65,6 @@ class Int8Export:
             raise CommandError(NOT_CARRIED)
         record = origin.read_record(str(folder))
         self.has_original = bool(original or record.get("revision"))
-        self.verdict = Verdict("undecided", _NOT_SCORED, task_for(self._model).wanted_data)
-        self._dataset: Dataset | None = None
-        if data.path is None and record.get("int8") and "input_ids" not in made_up.shapes:
-            return  # Only text is built in.
         name, revision = str(folder), None
         if self.has_original:
             source = origin.find_original(name, record, original)
@@ -84,8 +81,7 @@ class Int8Export:
         )
 
     def calibration_batches(self) -> list[Batch]:
-        if (dataset := self._dataset) is None:
-            return [self._made_up.make(seed=seed) for seed in range(_RANDOM_BATCHES)]
+        dataset = self._dataset
         # The shortest and the longest text set the ranges of positions, and of sums over tokens.
         cases = dataset.task.stress_cases(dataset.held_out[0].examples[0])
         ordinary = [case.batch.inputs for case in cases if case.is_ordinary]
@@ -111,27 +107,24 @@ class Int8Export:
                 from dyt.integer.qdq import QdqFile
 
                 quantised = QdqFile(graph, preparation, path, opset)
-        file, dataset, quality = File(quantised, self._made_up), self._dataset, None
+        file, dataset = File(quantised, self._made_up), self._dataset
         with stage("Scoring the file"):
-            held_out = list(map(self._fitted, dataset.held_out)) if dataset else []
-            example = held_out[0].inputs if held_out else self._made_up.make(seed=_RANDOM_BATCHES)
-            error = self._error(file, pooling, example)
-            if dataset:
-                found = Reference(dataset.task, held_out).compare(file)
-                self.verdict = judge(
-                    file,
-                    found,
-                    is_builtin=dataset.is_builtin,
-                    doubt=self._doubt,
-                    fit_batch=self._fitted,
-                )
-                quality = found.as_json()
+            held_out = list(map(self._fitted, dataset.held_out))
+            error = self._error(file, pooling, held_out[0].inputs)
+            found = Reference(dataset.task, held_out).compare(file)
+            self.verdict = judge(
+                file,
+                found,
+                is_builtin=dataset.is_builtin,
+                doubt=self._doubt,
+                fit_batch=self._fitted,
+            )
         facts = {
             "scales": "calibrated",
             "leftovers": quantised.leftovers,
-            "data": quality and self._data.description,
-            "compared_with": quality and ("original" if self.has_original else "float32"),
-            "quality": quality,
+            "data": self._data.description,
+            "compared_with": "original" if self.has_original else "float32",
+            "quality": found.as_json(),
         }
         return {**quantised.ports, "error": error, "int8": facts | self.verdict.as_json()}
 
