@@ -19,6 +19,7 @@ cat >$unified <<END
 #include "$PWD/examples/libtorch/train.cpp"
 #undef main
 #include "$PWD/tests/libtorch/module_cases.cpp"
+#include "$PWD/benchmarks/interfaces.cpp"
 #include "$PWD/bindings/python/node/node.cpp"
 END
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')

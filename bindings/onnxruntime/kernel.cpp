@@ -7,6 +7,7 @@
 #include <span>
 
 #include "dyt/base.hpp"
+#include "dyt/detail/channel_axes.hpp"
 #include "dyt/layer.h"
 
 namespace dyt::onnx {
@@ -61,46 +62,63 @@ bool read_channels_first(const OrtApi& api, const OrtKernelInfo* info) {
   return value == 1;
 }
 
-dyt_parameter one_value(const char* name, const Tensor& tensor) {
-  if (tensor.given() && product(tensor.sizes) != 1) {
-    reject(std::string(name) + " must hold one value, but has the shape " + describe(tensor.sizes));
-  }
-  return {tensor.data, DYT_FLOAT32};
-}
+// Alpha and the shift may have one value, the weight and the bias values for each example, and all
+// of them a value for each channel.
+enum Role { kInner, kOuter, kPerChannelOnly };
 
-struct PerChannel {
+struct Parameter {
   const char* name;
   const Tensor& tensor;
+  Role role;
+
+  [[nodiscard]] bool varies() const {
+    return tensor.given() && (role != kInner || product(tensor.sizes) > 1);
+  }
 };
 
 // The channels are the axes that the parameters cover. Without any, the last axis will do.
-dyt_shape shape_of(const Sizes& x, std::initializer_list<PerChannel> parameters, bool first) {
-  const auto* lead = std::ranges::find_if(parameters, [](auto& p) { return p.tensor.given(); });
-  const std::span all(x);
-  if (lead == parameters.end()) {
-    return x.empty() ? dyt_shape{1, 1, 1}
-                     : dyt_shape{product(all.first(x.size() - 1)), x.back(), 1};
+detail::ChannelAxes channels_of(const Sizes& x, std::initializer_list<Parameter> parameters,
+                                bool first) {
+  const auto has_batch = [&](const Parameter& each) {
+    return each.role == kOuter && each.tensor.sizes.size() == x.size() && x.size() > 1;
+  };
+  const Parameter* lead = nullptr;  // the first with no batch axis, if there is one
+  for (const Parameter& each : parameters) {
+    if (each.varies() && (lead == nullptr || (has_batch(*lead) && !has_batch(each)))) lead = &each;
   }
-  const Sizes& covered = lead->tensor.sizes;
-  const int64_t start = first ? 1 : std::ssize(x) - std::ssize(covered);
-  if (start < 0 || start + covered.size() > x.size() ||
-      !std::ranges::equal(all.subspan(start, covered.size()), covered)) {
-    reject(std::string(lead->name) + " has the shape " + describe(covered) + ", which must be " +
-           (first ? "the axes after the first" : "the last axes") + " of x, but x has " +
-           describe(x));
-  }
-  for (const auto& [name, tensor] : parameters) {
-    if (tensor.given() && tensor.sizes != covered) {
-      reject(std::string(name) + " must have the shape of " + lead->name + ", " +
-             describe(covered) + ", but has " + describe(tensor.sizes));
+  if (lead == nullptr) return {x, x.empty() ? 0 : x.size() - 1, x.empty() ? 0U : 1U};
+
+  std::span covered(lead->tensor.sizes);
+  if (has_batch(*lead)) {
+    covered = covered.subspan(1);
+    while (covered.size() > 1 && (first ? covered.back() : covered.front()) == 1) {
+      covered = covered.subspan(first ? 0 : 1, covered.size() - 1);
     }
   }
-  return {product(all.first(start)), product(covered),
-          product(all.subspan(start + covered.size()))};
+  const int64_t start = first ? 1 : std::ssize(x) - std::ssize(covered);
+  const detail::ChannelAxes axes{x, static_cast<std::size_t>(start), covered.size()};
+  const auto fits = [&](const Parameter& each) {
+    const Sizes& sizes = each.tensor.sizes;
+    return axes.is_per_channel(sizes) || (each.role == kOuter && axes.is_per_example(sizes));
+  };
+  if (start < 0 || start + covered.size() > x.size() || !fits(*lead)) {
+    reject(std::string(lead->name) + " has the shape " + describe(lead->tensor.sizes) +
+           ", which must be " + (first ? "the axes after the first" : "the last axes") +
+           " of x, but x has " + describe(x));
+  }
+  for (const Parameter& each : parameters) {
+    if (each.varies() && !fits(each)) {
+      reject(std::string(each.name) + (each.role == kInner ? " must hold one value or" : " must") +
+             " have the shape of " + lead->name + ", " + describe(lead->tensor.sizes) +
+             ", but has " + describe(each.tensor.sizes));
+    }
+  }
+  return axes;
 }
 
 // dyt_add_forward with a third addend, for channels last. sum may be x, and y the residual.
 struct BiasedSum {
+  const dyt_form& form;
   const dyt_layer& layer;
   dyt_shape shape;
   const float* x;
@@ -129,10 +147,10 @@ struct BiasedSum {
 #pragma omp simd
       for (int64_t i = 0; i < width; ++i) sum[at + i] = x[at + i] + x_bias[i];
     }
-    const dyt_status status =
-        dyt_add_forward(&layer, {rows, width, 1}, {sum + offset, width, DYT_FLOAT32},
-                        {residual + offset, width, DYT_FLOAT32}, {y + offset, width, DYT_FLOAT32},
-                        {sum + offset, width, DYT_FLOAT32}, nullptr);
+    const dyt_status status = dyt_form_add_forward(
+        &form, &layer, {rows, width, 1}, {sum + offset, width, DYT_FLOAT32},
+        {residual + offset, width, DYT_FLOAT32}, {y + offset, width, DYT_FLOAT32},
+        {sum + offset, width, DYT_FLOAT32}, nullptr);
     if (status != DYT_OK) failed = true;
   }
 };
@@ -167,15 +185,36 @@ void Kernel::compute(OrtKernelContext* raw) const {
   const Tensor& bias = input(kBias);
   const Tensor& residual = input(kResidual);
   const Tensor& x_bias = input(kXBias);
+  const Tensor& alpha = input(kAlpha);
+  const Tensor& shift = input(kShift);
   const dyt_layer layer{squash_,
-                        one_value("alpha", input(kAlpha)),
+                        {alpha.data, DYT_FLOAT32},
                         {weight.data, DYT_FLOAT32},
                         {bias.data, DYT_FLOAT32},
-                        one_value("shift", input(kShift))};
+                        {shift.data, DYT_FLOAT32}};
   if (layer.alpha.data == nullptr) reject("alpha must hold one value, but is empty");
   if (x_bias.given() && channels_first_) reject("x_bias needs channels_first to be 0");
-  const dyt_shape shape =
-      shape_of(x.sizes, {{"weight", weight}, {"bias", bias}, {"x_bias", x_bias}}, channels_first_);
+  const Role outer = x_bias.given() ? kPerChannelOnly : kOuter;
+  const detail::ChannelAxes axes = channels_of(x.sizes,
+                                               {{"weight", weight, outer},
+                                                {"bias", bias, outer},
+                                                {"x_bias", x_bias, kPerChannelOnly},
+                                                {"alpha", alpha, kInner},
+                                                {"shift", shift, kInner}},
+                                               channels_first_);
+  const dyt_shape shape{product(axes.x.first(axes.first)),
+                        product(axes.x.subspan(axes.first, axes.count)),
+                        product(axes.x.subspan(axes.first + axes.count))};
+  const auto has_more = [](const Tensor& tensor, int64_t size) {
+    return tensor.given() && product(tensor.sizes) > size;
+  };
+  dyt_form form{sizeof form,
+                has_more(alpha, 1),
+                has_more(shift, 1),
+                1,
+                has_more(weight, shape.channels) ? shape.channels : 0,
+                has_more(bias, shape.channels) ? shape.channels : 0};
+  if (form.weight_stride != 0 || form.bias_stride != 0) form.examples = x.sizes[0];
   const bool adds = signature_.adds();
   if (adds && residual.sizes != x.sizes) {
     reject("residual must have the shape of x, " + describe(x.sizes) + ", but has " +
@@ -190,12 +229,12 @@ void Kernel::compute(OrtKernelContext* raw) const {
   const dyt_tensor in{x.data, stride, DYT_FLOAT32};
   const dyt_output out{y, stride, DYT_FLOAT32};
   if (x_bias.given()) {
-    BiasedSum{layer, shape, x.data, x_bias.data, residual.data, y, sum}.run(executor);
+    BiasedSum{form, layer, shape, x.data, x_bias.data, residual.data, y, sum}.run(executor);
   } else if (adds) {
-    dyt::check(dyt_add_forward(&layer, shape, in, {residual.data, stride, DYT_FLOAT32}, out,
-                               {sum, stride, DYT_FLOAT32}, &executor));
+    dyt::check(dyt_form_add_forward(&form, &layer, shape, in, {residual.data, stride, DYT_FLOAT32},
+                                    out, {sum, stride, DYT_FLOAT32}, &executor));
   } else {
-    dyt::check(dyt_forward(&layer, shape, in, out, &executor));
+    dyt::check(dyt_form_forward(&form, &layer, shape, in, out, &executor));
   }
 }
 

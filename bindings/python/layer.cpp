@@ -7,10 +7,12 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "areas.hpp"
 #include "dyt/cuda.h"
+#include "dyt/detail/channel_axes.hpp"
 #include "layout.hpp"
 #include "node/borrowed.hpp"
 #include "tensor.hpp"
@@ -26,20 +28,42 @@ struct Arguments {
   View x;
   Axes axes;
   dyt_layer layer{};
+  dyt_form form{sizeof(dyt_form), 0, 0, 1, 0, 0};
 
-  // `sizes` null stands for one value of any rank.
-  bool take(nb::handle tensor, dyt_parameter& parameter,
-            const std::span<const std::int64_t>* sizes) const {
+  // alpha or the shift: one value of any rank, or one a channel.
+  bool take_inner(nb::handle tensor, dyt_parameter& parameter, std::int32_t& per_channel) const {
     if (tensor.is_none()) return true;
     const std::optional<View> found = try_read(tensor);
-    if (!found || found->gpu != x.gpu || !found->dense()) return false;
+    if (!found || !take(*found, parameter) || !found->dense()) return false;
+    const std::int64_t size = found->numel();
+    per_channel = static_cast<std::int32_t>(size > 1);
+    return size == 1 || (size > 1 && channels().is_per_channel(found->sizes));
+  }
+
+  // The weight or the bias: one value a channel, for all examples or for each.
+  bool take_outer(nb::handle tensor, dyt_parameter& parameter, std::int64_t& stride) {
+    if (tensor.is_none()) return true;
+    const std::optional<View> found = try_read(tensor);
+    if (!found || !take(*found, parameter)) return false;
+    if (channels().is_per_channel(found->sizes)) return found->dense();
+    if (!channels().is_per_example(found->sizes)) return false;
+    const std::optional<std::int64_t> step = detail::example_stride(found->sizes, found->strides);
+    stride = step.value_or(0);
+    if (stride != 0) form.examples = x.sizes[0];
+    return step.has_value();
+  }
+
+  [[nodiscard]] detail::ChannelAxes channels() const {
+    return {x.sizes, axes.first(x), axes.count};
+  }
+
+  bool take(const View& found, dyt_parameter& parameter) const {
     const auto widens = [](dyt_dtype a, dyt_dtype b) {
       return (a == DYT_BFLOAT16 || a == DYT_FLOAT16) && b == DYT_FLOAT32;
     };
-    if (found->dtype != x.dtype && !widens(x.dtype, found->dtype) && !widens(found->dtype, x.dtype))
-      return false;
-    parameter = {found->data, found->dtype};
-    return sizes != nullptr ? std::ranges::equal(found->sizes, *sizes) : found->numel() == 1;
+    parameter = {found.data, found.dtype};
+    return found.gpu == x.gpu &&
+           (found.dtype == x.dtype || widens(x.dtype, found.dtype) || widens(found.dtype, x.dtype));
   }
 
   [[nodiscard]] std::optional<View> like_x(nb::handle tensor) const {
@@ -66,9 +90,10 @@ std::optional<Arguments> parse(nb::handle x, nb::handle alpha, nb::handle weight
   }
   dyt_layer& layer = parsed.layer;
   layer.squash = squash_named(form[2]);
-  const bool taken =
-      parsed.take(alpha, layer.alpha, nullptr) && parsed.take(weight, layer.weight, &sizes) &&
-      parsed.take(bias, layer.bias, &sizes) && parsed.take(shift, layer.shift, nullptr);
+  const bool taken = parsed.take_inner(alpha, layer.alpha, parsed.form.alpha_per_channel) &&
+                     parsed.take_outer(weight, layer.weight, parsed.form.weight_stride) &&
+                     parsed.take_outer(bias, layer.bias, parsed.form.bias_stride) &&
+                     parsed.take_inner(shift, layer.shift, parsed.form.shift_per_channel);
   return taken ? std::optional(parsed) : std::nullopt;
 }
 
@@ -79,8 +104,8 @@ void run(const Arguments& call, const dyt_shape& shape, const Tensors&... tensor
   const dyt_cuda_stream stream = call.x.gpu ? torch_stream(*call.x.gpu) : dyt_cuda_stream{};
   std::optional<nb::gil_scoped_release> released;
   if (shape.rows * shape.channels * shape.inner >= kReleaseGilFrom) released.emplace();
-  check(call.x.gpu ? kOnGpu(&call.layer, shape, tensors..., stream)
-                   : kOnCpu(&call.layer, shape, tensors..., torch_executor()));
+  check(call.x.gpu ? kOnGpu(&call.form, &call.layer, shape, tensors..., stream)
+                   : kOnCpu(&call.form, &call.layer, shape, tensors..., torch_executor()));
 }
 
 nb::object forward(nb::handle x, nb::handle alpha, nb::handle weight, nb::handle bias,
@@ -91,7 +116,7 @@ nb::object forward(nb::handle x, nb::handle alpha, nb::handle weight, nb::handle
   const Operand input = layout.read(x, call->x);
   dyt_output output;
   nb::object y = layout.allocate(x, call->x, output);
-  run<dyt_forward, dyt_cuda_forward>(*call, layout.shape(), input.tensor, output);
+  run<dyt_form_forward, dyt_cuda_form_forward>(*call, layout.shape(), input.tensor, output);
   return y;
 }
 
@@ -106,14 +131,16 @@ nb::object add_forward(nb::handle residual, nb::handle x, nb::handle alpha, nb::
   dyt_output outputs[2];
   const nb::object y = layout.allocate(x, call->x, outputs[0]);
   const nb::object sum = layout.allocate(x, call->x, outputs[1]);
-  run<dyt_add_forward, dyt_cuda_add_forward>(*call, layout.shape(), first.tensor, second.tensor,
-                                             outputs[0], outputs[1]);
+  run<dyt_form_add_forward, dyt_cuda_form_add_forward>(*call, layout.shape(), first.tensor,
+                                                       second.tensor, outputs[0], outputs[1]);
   return nb::make_tuple(y, sum);
 }
 
 nb::object gradient_like(nb::handle parameter, void*& data) {
   if (parameter.is_none()) return nb::none();
-  nb::object gradient = empty_like(parameter, view_on_any_device(parameter, "a parameter"));
+  const View view = view_on_any_device(parameter, "a parameter");
+  nb::object gradient = view.dense() ? empty_like(parameter, view)
+                                     : parameter.attr("new_empty")(parameter.attr("shape"));
   data = view_on_any_device(gradient, "a gradient").data;
   return gradient;
 }
@@ -124,26 +151,28 @@ class Scratch {
   void* data = nullptr;
   std::size_t size = 0;
 
-  Scratch(nb::handle x, const View& view, const dyt_shape& shape) {
+  Scratch(nb::handle x, const Arguments& call, const dyt_shape& shape) {
+    const View& view = call.x;
     if (view.gpu) {
       // The kernels are still queued when this is freed. PyTorch's allocator hands it only to
       // later work on the same stream, and in a capture it stays in the graph's own pool.
-      size = dyt_cuda_workspace_size(shape);
+      size = dyt_cuda_form_workspace_size(&call.form, shape);
       tensor_ = x.attr("new_empty")(size / view.element_size());
       data = view_on_any_device(tensor_, "the workspace").data;
       return;
     }
     // A megabyte that came and went with each call would make malloc give pages back and fault
-    // them in again. Only a very wide layer needs more, and that is not kept.
+    // them in again. Only a very wide layer, or a large batch in adaLN, needs more. That is not
+    // kept.
     thread_local std::vector<double> kept(kKeptWorkspace / sizeof(double));
-    size = dyt_backward_workspace_size(shape.channels);
-    if (size > kKeptWorkspace) wide_.resize(size / sizeof(double));
-    data = wide_.empty() ? kept.data() : wide_.data();
+    size = dyt_form_workspace_size(&call.form, shape.channels);
+    if (size > kKeptWorkspace) wide_ = std::make_unique_for_overwrite<std::byte[]>(size);
+    data = wide_ ? static_cast<void*>(wide_.get()) : kept.data();
   }
 
  private:
   nb::object tensor_;
-  std::vector<double> wide_;
+  std::unique_ptr<std::byte[]> wide_;
 };
 
 nb::object backward(nb::handle dy, nb::handle x, nb::handle alpha, nb::handle weight,
@@ -160,9 +189,10 @@ nb::object backward(nb::handle dy, nb::handle x, nb::handle alpha, nb::handle we
       nb::make_tuple(layout.allocate(x, call->x, dx), gradient_like(alpha, out.alpha),
                      gradient_like(weight, out.weight), gradient_like(bias, out.bias),
                      gradient_like(shift, out.shift));
-  const Scratch workspace(x, call->x, layout.shape());
-  run<dyt_backward, dyt_cuda_backward>(*call, layout.shape(), input.tensor, gradient.tensor, dx,
-                                       &out, workspace.data, workspace.size);
+  const Scratch workspace(x, *call, layout.shape());
+  run<dyt_form_backward, dyt_cuda_form_backward>(*call, layout.shape(), input.tensor,
+                                                 gradient.tensor, dx, &out, workspace.data,
+                                                 workspace.size);
   return result;
 }
 
@@ -181,15 +211,10 @@ void bind_layer(nb::module_ module) {
     return names != nullptr ? names : "";
   });
   module.def("borrowed", [] {
-    static constexpr Borrowed functions{dyt_forward,
-                                        dyt_backward,
-                                        dyt_backward_workspace_size,
-                                        dyt_cuda_forward,
-                                        dyt_cuda_backward,
-                                        dyt_cuda_workspace_size,
-                                        dyt_cuda_architectures,
-                                        dyt_squash_name,
-                                        dyt_last_error};
+    static constexpr Borrowed functions{
+        dyt_form_forward,       dyt_form_backward,      dyt_form_workspace_size,
+        dyt_cuda_form_forward,  dyt_cuda_form_backward, dyt_cuda_form_workspace_size,
+        dyt_cuda_architectures, dyt_squash_name,        dyt_last_error};
     return nb::capsule(&functions, kBorrowedName);
   });
   module.def("set_huge_pages", set_huge_pages);

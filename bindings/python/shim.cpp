@@ -1,6 +1,7 @@
 #include "shim.hpp"
 
 #include <array>
+#include <cstdint>
 
 namespace dyt::python::shim {
 namespace {
@@ -16,6 +17,9 @@ void release(void* handle) {
   static auto* const destroy = function<void*>("aoti_torch_delete_tensor_object");
   destroy(handle);
 }
+
+// A handle points to a pointer to the tensor, and a Python tensor has such a one after its header.
+void* own_handle(nb::handle tensor) { return tensor.ptr() + 1; }
 
 }  // namespace
 
@@ -43,16 +47,14 @@ nb::object empty_on_cpu(const View& like) {
 }
 
 std::optional<bool> is_neg(nb::handle tensor) {
-  static auto* const from_python = function<void*, void**>("torch_tensor_from_pyobject");
   static auto* const ask = function<void*, bool*>("torch_is_neg");
-  void* handle = nullptr;
-  if (from_python == nullptr || ask == nullptr || from_python(tensor.ptr(), &handle) != 0) {
-    return std::nullopt;
-  }
+  // All tensors have one layout, which the first one shows. A new handle would take a reference,
+  // and four of those are a quarter of a small call's time.
+  static const bool holds_handle = *static_cast<std::uintptr_t*>(own_handle(tensor)) ==
+                                   nb::cast<std::uintptr_t>(tensor.attr("_cdata"));
   bool answer = false;
-  const Code status = ask(handle, &answer);
-  release(handle);
-  return status == 0 ? std::optional(answer) : std::nullopt;
+  if (ask == nullptr || !holds_handle || ask(own_handle(tensor), &answer) != 0) return std::nullopt;
+  return answer;
 }
 
 }  // namespace dyt::python::shim

@@ -36,6 +36,20 @@ DYT_API dyt_status dyt_cuda_backward(const dyt_layer* layer, dyt_shape shape, dy
                                      void* workspace, size_t workspace_size,
                                      dyt_cuda_stream stream);
 
+/* The four calls above, in any form. */
+DYT_API dyt_status dyt_cuda_form_forward(const dyt_form* form, const dyt_layer* layer,
+                                         dyt_shape shape, dyt_tensor x, dyt_output y,
+                                         dyt_cuda_stream stream);
+DYT_API dyt_status dyt_cuda_form_add_forward(const dyt_form* form, const dyt_layer* layer,
+                                             dyt_shape shape, dyt_tensor x, dyt_tensor residual,
+                                             dyt_output y, dyt_output sum, dyt_cuda_stream stream);
+DYT_API size_t dyt_cuda_form_workspace_size(const dyt_form* form, dyt_shape shape);
+DYT_API dyt_status dyt_cuda_form_backward(const dyt_form* form, const dyt_layer* layer,
+                                          dyt_shape shape, dyt_tensor x, dyt_tensor dy,
+                                          dyt_output dx, const dyt_gradients* gradients,
+                                          void* workspace, size_t workspace_size,
+                                          dyt_cuda_stream stream);
+
 /* What the kernels were compiled for, such as "sm_90 compute_80". NULL in a build without CUDA. */
 DYT_API const char* dyt_cuda_architectures(void);
 

@@ -22,7 +22,7 @@ typedef struct dyt_parameter {
 
 typedef struct dyt_layer {
   dyt_squash squash;
-  dyt_parameter alpha;  /* one value */
+  dyt_parameter alpha;  /* one value, unless a dyt_form says otherwise */
   dyt_parameter weight; /* one a channel; optional */
   dyt_parameter bias;   /* one a channel; optional */
   dyt_parameter shift;  /* one value; optional */
@@ -62,6 +62,37 @@ DYT_API dyt_status dyt_backward(const dyt_layer* layer, dyt_shape shape, dyt_ten
                                 dyt_tensor dy, dyt_output dx, const dyt_gradients* gradients,
                                 void* workspace, size_t workspace_size,
                                 const dyt_executor* executor);
+
+/* The forms beyond one alpha, and one weight and bias for all rows. A member left at 0, or a NULL
+ * form, means what it does in dyt_forward. */
+typedef struct dyt_form {
+  size_t struct_size;        /* sizeof(dyt_form), so that a later release can add members */
+  int32_t alpha_per_channel; /* whether alpha, and its gradient, have a value for each channel */
+  int32_t shift_per_channel;
+  /* The rows are this many examples, one after another, with equally many rows each. */
+  int64_t examples;
+  /* How many elements lie from the start of one example's weight to the next one's, as in a slice
+   * of adaLN's modulation. Its gradient is then dense, examples x channels. With 0 they share it.
+   */
+  int64_t weight_stride;
+  int64_t bias_stride;
+} dyt_form;
+
+/* The three calls above, in any form. DYT_ERROR_ARGUMENT also reports a negative member of the
+ * form, and examples that do not divide the rows. */
+DYT_API dyt_status dyt_form_forward(const dyt_form* form, const dyt_layer* layer, dyt_shape shape,
+                                    dyt_tensor x, dyt_output y, const dyt_executor* executor);
+DYT_API dyt_status dyt_form_add_forward(const dyt_form* form, const dyt_layer* layer,
+                                        dyt_shape shape, dyt_tensor x, dyt_tensor residual,
+                                        dyt_output y, dyt_output sum, const dyt_executor* executor);
+DYT_API dyt_status dyt_form_backward(const dyt_form* form, const dyt_layer* layer, dyt_shape shape,
+                                     dyt_tensor x, dyt_tensor dy, dyt_output dx,
+                                     const dyt_gradients* gradients, void* workspace,
+                                     size_t workspace_size, const dyt_executor* executor);
+
+/* The bytes of workspace that dyt_form_backward needs, for any rows and inner. 0 if the form is
+ * wrong, or if examples x channels is not between 0 and 2^40. */
+DYT_API size_t dyt_form_workspace_size(const dyt_form* form, int64_t channels);
 
 /* The kernels in use, such as "highway-avx2" or "portable-neon". */
 DYT_API const char* dyt_backend(void);

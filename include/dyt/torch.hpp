@@ -41,6 +41,8 @@ struct DyTOptions {
   TORCH_ARG(Squash, squash) = Squash::tanh;
   // A number adds the parameter `shift`. Without one only Squash::erf has it, from 0.
   TORCH_ARG(std::optional<double>, init_shift);
+  // Whether alpha, and the shift if there is one, have the shape of the weight.
+  TORCH_ARG(bool, per_channel) = false;
 };
 
 // y = weight * squash(alpha * x + shift) + bias. What the options leave out is undefined here.
@@ -62,10 +64,12 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
       return present ? register_parameter(name, torch::empty(shape)) : torch::Tensor();
     };
     const bool affine = options.elementwise_affine();
-    alpha = add("alpha", {1}, true);
+    const auto inner =
+        options.per_channel() ? options.normalized_shape() : std::vector<std::int64_t>{1};
+    alpha = add("alpha", inner, true);
     weight = add("weight", options.normalized_shape(), affine);
     bias = add("bias", options.normalized_shape(), affine && options.bias());
-    shift = add("shift", {1}, options.init_shift() || options.squash() == Squash::erf);
+    shift = add("shift", inner, options.init_shift() || options.squash() == Squash::erf);
     const bool has_gain = !affine && options.init_weight() != 1;
     gain = has_gain ? register_buffer("gain", torch::empty({})) : torch::Tensor();
     reset_parameters();
@@ -85,9 +89,14 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
   }
 
   // The result has the shape and the dtype of x. Not const, since torch's containers refuse that.
-  torch::Tensor forward(const torch::Tensor& x) {
+  torch::Tensor forward(const torch::Tensor& x) { return modulated(x, weight, bias); }
+
+  // The same, with `scale` and `offset` in the place of the layer's own weight and bias. Each may
+  // have values for every example, as in adaLN: the shape (batch, 1, ..., channels).
+  [[nodiscard]] torch::Tensor modulated(const torch::Tensor& x, const torch::Tensor& scale,
+                                        const torch::Tensor& offset) const {
     namespace ops = detail::libtorch;
-    const ops::Operands operands{x, alpha, weight, bias, shift};
+    const ops::Operands operands{x, alpha, scale, offset, shift};
     const ops::Form form{std::ssize(options.normalized_shape()), options.channels_first(),
                          options.squash()};
     ops::check_operands(operands, form, options.normalized_shape());
@@ -104,6 +113,7 @@ class DyTImpl : public torch::nn::Cloneable<DyTImpl> {
     if (options.channels_first()) stream << ", channels_first=true";
     if (options.squash() != Squash::tanh) stream << ", squash=" << squash_name();
     if (const auto& start = options.init_shift()) stream << ", init_shift=" << *start;
+    if (options.per_channel()) stream << ", per_channel=true";
     stream << ')';
   }
 

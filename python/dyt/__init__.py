@@ -14,6 +14,7 @@ from dyt.post_training.probing import probe
 from dyt.report.training_figures import plot_alphas, plot_curves
 from dyt.surgery.adoption import adopt
 from dyt.tasks.evaluation import evaluate
+from dyt.training.controlling import control
 from dyt.training.conversion import convert
 from dyt.training.decay import exempt_from_decay, param_groups
 from dyt.training.diagnosis import check
@@ -29,6 +30,7 @@ __all__ = [
     "backend",
     "calibrate",
     "check",
+    "control",
     "convert",
     "distill",
     "evaluate",

@@ -10,11 +10,12 @@ from typing import Any, ParamSpec, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from dyt.common.hooks import EDIT_HOOKS, LIBRARY_HOOKS
-from dyt.common.torch_internals import BUFFERS, PARAMETERS, metadata_of
+from dyt.common.torch_internals import BUFFERS, PARAMETERS, has_no_call_hook, metadata_of
 from dyt.ops.alpha_steps import limit_steps
-from dyt.ops.checks import check_squash
+from dyt.ops.checks import checked_squash
 from dyt.ops.dispatch import apply
 
 # LayerNorm's eps is at most this in the models that we know of, and no recipe's alpha is.
@@ -85,9 +86,9 @@ def _is_in_strict_load() -> bool:
 class DyT(nn.Module):
     """Dynamic Tanh, `y = weight * tanh(alpha * x) + bias`, in the place of a LayerNorm or RMSNorm.
 
-    The state dict holds `alpha` of shape (1,), `weight`, `bias`, and `shift` or the buffer `gain`
-    if there is one. One with a 0-dim alpha, or with `gamma` and `beta`, loads too. A whole state
-    dict with no `gain` sets it to 1.
+    The state dict holds `alpha`, `weight`, `bias`, and `shift` or the buffer `gain` if there is
+    one. A scalar alpha has the shape (1,). A state dict with a 0-dim alpha, or with `gamma` and
+    `beta`, loads too. A whole state dict with no `gain` sets it to 1.
 
     The output has the input's dtype. If the attribute `narrows_dtype` is set, as it is in the place
     of T5's norm, a layer with 16-bit parameters returns their dtype.
@@ -99,8 +100,10 @@ class DyT(nn.Module):
         bias: Whether there is a `bias` beside the `weight`.
         channels_first: Whether those axes follow the batch axis, as in (N, C, H, W).
         squash: The function in tanh's place: "tanh", "erf", "hardtanh", "sigmoid" or "isru".
+            "derf" is another name for "erf".
         init_shift: A number adds the learned scalar `shift`, which starts there, and the layer is
             `weight * squash(alpha * x + shift) + bias`. With None only "erf" has one, from 0.
+        per_channel: Whether `alpha`, and `shift` if there is one, have the shape of `weight`.
         eps: Ignored, so that the class can be passed wherever a norm's class is.
         device: Where the parameters are made.
         dtype: Their dtype.
@@ -144,13 +147,14 @@ class DyT(nn.Module):
         channels_first: bool = False,
         squash: str = "tanh",
         init_shift: float | None = None,
+        per_channel: bool = False,
         eps: float | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         LIBRARY_HOOKS.install()
-        check_squash(squash)
+        squash = checked_squash(squash)
         for name, value in (("init_alpha", init_alpha), ("init_shift", init_shift or 0)):
             if not math.isfinite(value):
                 raise ValueError(f"{name} must be finite, but is {value}")
@@ -162,14 +166,16 @@ class DyT(nn.Module):
         self.elementwise_affine = elementwise_affine
         self.channels_first = bool(channels_first)
         self.squash = squash
+        self.per_channel = bool(per_channel)
         self.narrows_dtype = False
         self.memory_format: str | None = None
         self.eps = eps
+        inner_shape = self.normalized_shape if per_channel else (1,)
         for name, shape, present in (
-            ("alpha", (1,), True),
+            ("alpha", inner_shape, True),
             ("weight", self.normalized_shape, elementwise_affine),
             ("bias", self.normalized_shape, elementwise_affine and bias),
-            ("shift", (1,), init_shift is not None or squash == "erf"),
+            ("shift", inner_shape, init_shift is not None or squash == "erf"),
         ):
             values = torch.empty(shape, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if present else None)
@@ -190,7 +196,7 @@ class DyT(nn.Module):
         EDIT_HOOKS.install()  # In older pickles an edit's mark is a plain True.
         # Older pickles lack these.
         older = {"init_shift": None, "narrows_dtype": False, "memory_format": None}
-        super().__setstate__(older | state)
+        super().__setstate__(older | {"per_channel": False} | state)
         self.eps, self.alpha_step = state["eps"], state.get("alpha_step")
 
     def start_at(self, alpha: float, weight: float = 1.0) -> None:
@@ -218,25 +224,26 @@ class DyT(nn.Module):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # nn.Module's own way to `forward` would be a third of the time for one token.
+        if len(args) == 1 and not (kwargs or is_dynamo_compiling()) and has_no_call_hook(self):
+            return self.forward(args[0])
+        return super().__call__(*args, **kwargs)
+
     def forward(self, x: Tensor) -> Tensor:
         # Reading a module's attributes costs as much as a small call's arithmetic.
         state = self.__dict__
         form = (state["normalized_shape"], state["channels_first"], state["squash"])
-        own = state[PARAMETERS]
         if state["memory_format"] is not None:
             x = in_format(x, state["memory_format"])
         # Parametrisations, pruning and FSDP move parameters out of the dictionary, and tracers
         # watch the attributes.
-        if (
-            type(x) is Tensor
-            and "alpha" in own
-            and "weight" in own
-            and "bias" in own
-            and "shift" in own
-        ):
-            y = apply(x, own["alpha"], own["weight"], own["bias"], own["shift"], form)
-        else:
-            y = apply(x, self.alpha, self.weight, self.bias, self.shift, form)
+        own = state[PARAMETERS] if type(x) is Tensor else {}
+        try:
+            alpha, weight, bias, shift = own["alpha"], own["weight"], own["bias"], own["shift"]
+        except KeyError:
+            alpha, weight, bias, shift = self.alpha, self.weight, self.bias, self.shift
+        y = apply(x, alpha, weight, bias, shift, form)
         if state[BUFFERS].get("gain") is not None:
             y = y * cast(Tensor, self.gain)
         if state["narrows_dtype"] and self.alpha.dtype.itemsize == 2:
@@ -251,6 +258,7 @@ class DyT(nn.Module):
             ("channels_first=True", self.channels_first),
             (f"squash={self.squash!r}", self.squash != "tanh"),
             (f"init_shift={self.init_shift}", self.init_shift is not None),
+            ("per_channel=True", self.per_channel),
         ]
         chosen = [text for text, unusual in options if unusual]
         return ", ".join([str(self.normalized_shape), f"init_alpha={self.init_alpha:g}", *chosen])
@@ -297,7 +305,7 @@ class DyT(nn.Module):
         """`calibrate` gives each layer a weight and a bias, also where `convert` gives none."""
         shapes = dict.fromkeys(("weight", "bias"), self.normalized_shape)
         if "squash" in metadata:  # Otherwise a shift is a sign of erf.
-            shapes["shift"] = (1,)
+            shapes["shift"] = tuple(self.alpha.shape)
         for name, shape in shapes.items():
             stored = state_dict.get(prefix + name)
             if getattr(self, name) is None and getattr(stored, "shape", None) == shape:

@@ -1,8 +1,12 @@
 // Checks on what callers hand to the C ABI. Each one calls `reject` on a fault.
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 
+#include "common/error.hpp"
 #include "dyt/base.h"
 
 namespace dyt::detail {
@@ -15,6 +19,21 @@ struct Extent {
   std::uint64_t row_bytes = 0;
   std::uint64_t stride_bytes = 0;
 };
+
+// A struct from a newer header is longer, and the fields that this release does not know are
+// ignored. One from an older header is shorter, and the fields that it lacks are 0.
+template <class Struct>
+Struct sized(const char* name, const Struct* given, std::size_t first_size = sizeof(Struct)) {
+  if (given == nullptr) reject("%s is NULL", name);
+  if (given->struct_size < first_size) {
+    reject("%s->struct_size must be its sizeof, at least %zu, got %zu", name, first_size,
+           given->struct_size);
+  }
+  if (given->struct_size >= sizeof(Struct)) return *given;
+  Struct whole{};
+  std::memcpy(&whole, given, given->struct_size);
+  return whole;
+}
 
 void check_shape(const dyt_shape& shape);
 void check_squash(dyt_squash squash);

@@ -9,6 +9,7 @@
 namespace dyt::cpu {
 
 struct Call {
+  dyt_form form;
   dyt_layer layer;
   dyt_shape shape;
   dyt_tensor x;
@@ -20,6 +21,6 @@ struct Call {
 
 void forward(const Call& call);
 void backward(const Call& call, const dyt_gradients& gradients, double* workspace);
-std::size_t workspace_size(std::int64_t channels);
+std::size_t workspace_size(const dyt_form& form, std::int64_t channels);
 
 }  // namespace dyt::cpu

@@ -48,6 +48,7 @@ Extent check_bytes(const char* name, const void* data, int64_t count) {
 void apply_squash(dyt_squash squash, double (&values)[kEntries]) {
   const double one = 1;
   dyt::cpu::Call call{};
+  call.form.examples = 1;
   call.layer.squash = squash;
   call.layer.alpha = {&one, DYT_FLOAT64};
   call.shape = {1, kEntries, 1};

@@ -15,6 +15,9 @@ inline constexpr std::int64_t kStreamBytes = std::int64_t{16} << 20;
 // Which axis of a block the weight and bias run along.
 enum Axis { kAlongColumns, kAlongRows, kAxes };
 
+// What comes before the squash: alpha * x, that plus a shift, or both with a value a channel.
+enum Inner { kScaled, kShifted, kPerChannel, kInners };
+
 template <class Memory>
 struct Plane {
   Memory* data = nullptr;
@@ -32,6 +35,8 @@ struct Block {
   Plane<void> sum;          // x + residual
   double alpha = 0;
   double shift = 0;
+  const void* alphas = nullptr;  // Real; if set, these two take the place of alpha and shift
+  const void* shifts = nullptr;  // Real
   const void* weight = nullptr;  // Real
   const void* bias = nullptr;    // Real
   bool stream = false;           // write past the cache; never set for work in place
@@ -43,6 +48,8 @@ struct Sums {
   double shift = 0;
   void* weight = nullptr;  // Real
   void* bias = nullptr;    // Real
+  void* alphas = nullptr;  // Real, where the block has alphas
+  void* shifts = nullptr;  // Real
 };
 
 struct Operations {
@@ -60,7 +67,7 @@ struct Conversions {
 
 struct Kernels {
   const char* name;
-  Operations operations[DYT_SQUASH_COUNT][kDtypes][kAxes][2];  // without a shift, and with one
+  Operations operations[DYT_SQUASH_COUNT][kDtypes][kAxes][kInners];
   Conversions conversions[kDtypes];
   // sum may be x or residual itself.
   void (*add)(const float* x, const float* residual, float* sum, std::int64_t count);

@@ -11,7 +11,7 @@
 namespace dyt::DYT_TARGET {
 
 // A shift takes registers that these loops lack, so a layer without one has loops of its own.
-template <class S, class E, cpu::Axis A, bool kShifted>
+template <class S, class E, cpu::Axis A, cpu::Inner I>
 struct Loops {
   using T = typename E::Stored;
   using Real = typename E::Real;
@@ -48,20 +48,65 @@ struct Loops {
     }
   };
 
+  // Whether each row of the block has its own alpha and shift.
+  DYT_INLINE static bool differs_by_row(const cpu::Block& block) {
+    return A == cpu::kAlongRows && I == cpu::kShifted && block.alphas != nullptr;
+  }
+
   // x to the argument of the squash Q.
   template <class Q>
-  struct Argument {
-    V alpha;
-    V shift;
-
+  class Argument {
+   public:
     DYT_INLINE explicit Argument(const cpu::Block& block)
-        : alpha(Set(D(), static_cast<Real>(block.alpha * Q::kGain))),
-          shift(Set(D(), static_cast<Real>(block.shift * Q::kGain))) {}
-    DYT_INLINE V operator()(V x) const {
-      return kShifted ? MulAdd(alpha, x, shift) : Mul(alpha, x);
+        : alphas_(static_cast<const Real*>(block.alphas)),
+          shifts_(static_cast<const Real*>(block.shifts)) {
+      set(block.alpha, block.shift);
     }
-    DYT_INLINE Pair operator()(Pair x) const { return {(*this)(x[0]), (*this)(x[1])}; }
+    DYT_INLINE void move_to(std::int64_t row) { set(alphas_[row], shifts_[row]); }
+
+    template <class Access>
+    DYT_INLINE Pair alpha(Access access, std::int64_t column) const {
+      if constexpr (I == cpu::kPerChannel) return access.load(Native<Real>(), alphas_ + column);
+      return {alpha_, alpha_};
+    }
+
+    template <class Access>
+    DYT_INLINE Pair operator()(Access access, std::int64_t column, Pair x) const {
+      if constexpr (I == cpu::kScaled) return {Mul(slope_, x[0]), Mul(slope_, x[1])};
+      if constexpr (I == cpu::kShifted) {
+        return {MulAdd(slope_, x[0], offset_), MulAdd(slope_, x[1], offset_)};
+      }
+      // The gain is applied here, so that the parameters can be read where they lie.
+      const V gain = Set(D(), static_cast<Real>(Q::kGain));
+      const Pair a = alpha(access, column);
+      const Pair s = access.load(Native<Real>(), shifts_ + column);
+      const Pair u{MulAdd(a[0], x[0], s[0]), MulAdd(a[1], x[1], s[1])};
+      return Q::kGain == 1 ? u : Pair{Mul(gain, u[0]), Mul(gain, u[1])};
+    }
+
+   private:
+    DYT_INLINE void set(double alpha, double shift) {
+      alpha_ = Set(D(), static_cast<Real>(alpha));
+      slope_ = Set(D(), static_cast<Real>(alpha * Q::kGain));
+      offset_ = Set(D(), static_cast<Real>(shift * Q::kGain));
+    }
+
+    const Real* alphas_;
+    const Real* shifts_;
+    V alpha_;
+    V slope_;
+    V offset_;
   };
+
+  // sums += a * b, or with no b, sums += a. The sums are padded to whole steps.
+  DYT_INLINE static void accumulate(Real* sums, Pair a, Pair b) {
+    const Pair old = Whole().load(Native<Real>(), sums);
+    Whole().store(Native<Real>(), {MulAdd(a[0], b[0], old[0]), MulAdd(a[1], b[1], old[1])}, sums);
+  }
+  DYT_INLINE static void accumulate(Real* sums, Pair a) {
+    const Pair old = Whole().load(Native<Real>(), sums);
+    Whole().store(Native<Real>(), {Add(a[0], old[0]), Add(a[1], old[1])}, sums);
+  }
 
   template <class Q>
   DYT_INLINE static Pair squash(Pair u) {
@@ -71,7 +116,7 @@ struct Loops {
   template <bool kAdd>
   static void forward(const cpu::Block& shared) {
     const cpu::Block block = shared;  // a copy, which no store can alias
-    const Argument<Forward> argument(block);
+    Argument<Forward> argument(block);
     // Small images are mostly tail. Where channels lie end to end, a whole step may run into the
     // next one, which then overwrites it.
     const bool overrun = A == cpu::kAlongRows && !kAdd && !block.stream &&
@@ -86,11 +131,12 @@ struct Loops {
       T* sum = row_of(block.sum, row);
       const Parameter weight(block.weight, row);
       const Parameter bias(block.bias, row);
+      if (differs_by_row(block)) argument.move_to(row);
 
       const auto read = [&](auto access, std::int64_t i) DYT_INLINE_LAMBDA {
         prefetch<E>(x + i, block.x.ahead);
         const Pair v = access.load(E(), x + i);
-        if constexpr (!kAdd) return argument(v);
+        if constexpr (!kAdd) return argument(access, i, v);
         prefetch<E>(residual + i, block.other.ahead);
         const Pair added = access.load(E(), residual + i);
         return Pair{Add(v[0], added[0]), Add(v[1], added[1])};
@@ -98,7 +144,7 @@ struct Loops {
       const auto start = [&](auto access, std::int64_t i, Pair v) DYT_INLINE_LAMBDA {
         if constexpr (!kAdd) return squash<Forward>(v);
         // y is the DyT of the sum as it was rounded.
-        return argument(access.store(E(), v, sum + i));
+        return argument(access, i, access.store(E(), v, sum + i));
       };
       const auto finish = [&](auto access, std::int64_t i, Pair started) DYT_INLINE_LAMBDA {
         const Pair t = kAdd ? squash<Forward>(started) : started;
@@ -114,9 +160,9 @@ struct Loops {
 
   static void backward(const cpu::Block& shared, cpu::Sums& sums) {
     const cpu::Block block = shared;
-    const Argument<Exact> argument(block);
-    const V alpha = Set(D(), static_cast<Real>(block.alpha));
-    const Native<Real> real;
+    Argument<Exact> argument(block);
+    auto* dalphas = static_cast<Real*>(sums.alphas);
+    auto* dshifts = static_cast<Real*>(sums.shifts);
     auto* dweight = static_cast<Real*>(sums.weight);
     auto* dbias = static_cast<Real*>(sums.bias);
     V dalpha = Zero(D());
@@ -128,6 +174,7 @@ struct Loops {
       // With two streams to read, the stores would wait for their lines. Streamed ones need none.
       const T* written = block.stream ? x : dx;
       const Parameter weight(block.weight, row);
+      if (differs_by_row(block)) argument.move_to(row);
       // Short sums, added up a row at a time, lose less to rounding than one long one.
       V row_dalpha = Zero(D());
       V row_dshift = Zero(D());
@@ -138,7 +185,7 @@ struct Loops {
         prefetch<E>(x + i, block.x.ahead);
         prefetch<E>(dy + i, block.other.ahead);
         prefetch<E>(written + i, block.out.ahead);
-        return argument(access.load(E(), x + i));
+        return argument(access, i, access.load(E(), x + i));
       };
       const auto start = [](auto, std::int64_t, Pair u)
                              DYT_INLINE_LAMBDA { return squash<Exact>(u); };
@@ -146,24 +193,27 @@ struct Loops {
         const Pair v = access.load(E(), x + i);
         const Pair g = access.load(E(), dy + i);
         const Pair w = weight.at(access, i);
+        const Pair u = argument(access, i, v);
         const auto through = [&](int k) DYT_INLINE_LAMBDA {
-          const V du = Mul(Mul(g[k], w[k]), Exact::slope(D(), argument(v[k]), t[k]));
-          row_dalpha = MulAdd(du, v[k], row_dalpha);
+          const V du = Mul(Mul(g[k], w[k]), Exact::slope(D(), u[k], t[k]));
+          if constexpr (I != cpu::kPerChannel) row_dalpha = MulAdd(du, v[k], row_dalpha);
           return du;
         };
         const Pair du{through(0), through(1)};
-        if constexpr (kShifted) row_dshift = Add(Add(row_dshift, du[0]), du[1]);
+        if constexpr (I == cpu::kShifted) row_dshift = Add(Add(row_dshift, du[0]), du[1]);
+        if constexpr (I == cpu::kPerChannel) {
+          accumulate(dalphas + i, du, v);
+          accumulate(dshifts + i, du);
+        }
         if constexpr (A == cpu::kAlongRows) {
           row_dweight = MulAdd(g[1], t[1], MulAdd(g[0], t[0], row_dweight));
           row_dbias = Add(row_dbias, Add(g[0], g[1]));
         } else {
-          const Whole padded;
-          const Pair dw = padded.load(real, dweight + i);
-          const Pair db = padded.load(real, dbias + i);
-          padded.store(real, {MulAdd(g[0], t[0], dw[0]), MulAdd(g[1], t[1], dw[1])}, dweight + i);
-          padded.store(real, {Add(g[0], db[0]), Add(g[1], db[1])}, dbias + i);
+          accumulate(dweight + i, g, t);
+          accumulate(dbias + i, g);
         }
-        access.store(E(), {Mul(alpha, du[0]), Mul(alpha, du[1])}, dx + i);
+        const Pair alpha = argument.alpha(access, i);
+        access.store(E(), {Mul(alpha[0], du[0]), Mul(alpha[1], du[1])}, dx + i);
       };
       sweep<E, kBackwardLag>(block.columns, block.stream, read, start, finish);
 
@@ -172,6 +222,10 @@ struct Loops {
       if constexpr (A == cpu::kAlongRows) {
         dweight[row] += Total(D(), row_dweight);
         dbias[row] += Total(D(), row_dbias);
+      }
+      if (differs_by_row(block)) {
+        dalphas[row] += Total(D(), row_dalpha);
+        dshifts[row] += Total(D(), row_dshift);
       }
     }
     sums.alpha += Total(D(), dalpha);

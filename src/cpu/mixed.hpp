@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 
 #include "common/element.hpp"
 #include "cpu/driver.hpp"
@@ -68,8 +69,9 @@ class MixedForward {
     piece.columns = count;
     piece.x.data = x;
     piece.out.data = narrows ? values : y;
-    piece.weight = static_cast<const float*>(block.weight) + channel;
-    piece.bias = static_cast<const float*>(block.bias) + channel;
+    for (const void** values : {&piece.alphas, &piece.shifts, &piece.weight, &piece.bias}) {
+      if (*values != nullptr) *values = static_cast<const float*>(*values) + channel;
+    }
     in_float_(piece);
     if (narrows) kernels_.conversions[call_.out.dtype].from_real(values, y, count);
   }

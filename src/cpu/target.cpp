@@ -8,9 +8,11 @@
 namespace dyt::DYT_TARGET {
 namespace {
 
-template <class S, class E, cpu::Axis A, bool kShifted>
+template <class S, class E, cpu::Axis A, cpu::Inner I>
 constexpr cpu::Operations operations() {
-  using L = Loops<S, E, A, kShifted || S::kUsuallyShifted>;
+  // In an image a row has one channel, so the loops with a shift serve per-channel values too.
+  constexpr bool kShares = I == cpu::kScaled ? S::kUsuallyShifted : A == cpu::kAlongRows;
+  using L = Loops<S, E, A, kShares ? cpu::kShifted : I>;
   return {L::template forward<false>, L::template forward<true>, L::backward};
 }
 
@@ -22,10 +24,13 @@ constexpr cpu::Conversions conversions() {
 
 }  // namespace
 
-#define DYT_SHIFTS(S, E, A) \
-  { operations<S, E, A, false>(), operations<S, E, A, true>() }
+#define DYT_INNERS(S, E, A)                                                    \
+  {                                                                            \
+    operations<S, E, A, cpu::kScaled>(), operations<S, E, A, cpu::kShifted>(), \
+        operations<S, E, A, cpu::kPerChannel>()                                \
+  }
 #define DYT_AXES(S, E) \
-  { DYT_SHIFTS(S, E, cpu::kAlongColumns), DYT_SHIFTS(S, E, cpu::kAlongRows) }
+  { DYT_INNERS(S, E, cpu::kAlongColumns), DYT_INNERS(S, E, cpu::kAlongRows) }
 #define DYT_DTYPES(constant, S, name)                                       \
   {DYT_AXES(S, Native<float>), DYT_AXES(S, Bfloat16), DYT_AXES(S, Float16), \
    DYT_AXES(S, Native<double>)},

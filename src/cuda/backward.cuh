@@ -8,12 +8,15 @@
 
 namespace dyt::DYT_TARGET {
 
-template <int kWidth>
+enum Kind { kWeight, kBias, kAlpha, kShift, kKinds };
+
+template <int kWidth, bool kGeneral>
 struct ThreadSums {
-  float alpha = 0;
-  float shift = 0;
-  float weight[kWidth] = {};
-  float bias[kWidth] = {};
+  // The kinds before this one are kept for each column, and the rest for all the columns together.
+  static constexpr int kByColumn = kGeneral ? kKinds : kAlpha;
+
+  float columns[kByColumn][kWidth] = {};
+  float together[kKinds] = {};
 };
 
 DYT_INLINE float strided_sum(const float* values, int step, int end) {
@@ -23,44 +26,48 @@ DYT_INLINE float strided_sum(const float* values, int step, int end) {
 }
 
 // Adds up the threads of a block, and writes the task's partial sums.
-template <int kWidth>
-DYT_INLINE void write_partials(const Work& work, const Task& task, const ThreadSums<kWidth>& own) {
-  enum { kAlpha, kShift, kWeight, kBias, kKinds };
+template <int kWidth, bool kGeneral>
+DYT_INLINE void write_partials(const Work& work, const Task& task,
+                               ThreadSums<kWidth, kGeneral> own) {
+  constexpr int kByColumn = ThreadSums<kWidth, kGeneral>::kByColumn;
   constexpr int kGroups = 8;
-  __shared__ float of_column[2][kThreads * kWidth];
+  __shared__ float of_column[kByColumn][kThreads * kWidth];
   __shared__ float of_thread[kKinds][kThreads];
   __shared__ float of_group[kKinds][kGroups];
 
   const Tiling& tiling = work.tiling;
-  const cuda::Partials& to = work.partials;
+  float* const to[] = {work.partials.weight, work.partials.bias, work.partials.alpha,
+                       work.partials.shift};
+  // Whether the block leaves a sum for each column, and not one for the task.
+  const bool across = !tiling.channels_first;
+  const bool by_column[] = {across, across, kGeneral && across && work.form.alpha_per_channel != 0,
+                            kGeneral && across && work.form.shift_per_channel != 0};
   const auto thread = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
-  float weight = 0;
-  float bias = 0;
   DYT_UNROLL
-  for (int i = 0; i < kWidth; ++i) {
-    weight += of_column[0][thread * kWidth + i] = own.weight[i];
-    bias += of_column[1][thread * kWidth + i] = own.bias[i];
+  for (int kind = 0; kind < kByColumn; ++kind) {
+    DYT_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      own.together[kind] += of_column[kind][thread * kWidth + i] = own.columns[kind][i];
+    }
   }
-  of_thread[kAlpha][thread] = own.alpha;
-  of_thread[kShift][thread] = own.shift;
-  of_thread[kWeight][thread] = weight;
-  of_thread[kBias][thread] = bias;
+  DYT_UNROLL
+  for (int kind = 0; kind < kKinds; ++kind) of_thread[kind][thread] = own.together[kind];
   __syncthreads();
 
   const auto span = static_cast<int>(blockDim.x) * kWidth;
   const std::int64_t first = task.tile * span;
-  if (!tiling.channels_first) {
+  DYT_KEEP_ROLLED
+  for (int i = thread; across && i < span && first + i < tiling.columns; i += kThreads) {
+    float totals[kByColumn] = {};
     DYT_KEEP_ROLLED
-    for (int i = thread; i < span && first + i < tiling.columns; i += kThreads) {
-      weight = bias = 0;
-      DYT_KEEP_ROLLED
-      for (int above = i; above < kThreads * kWidth; above += span) {
-        weight += of_column[0][above];
-        bias += of_column[1][above];
-      }
-      const std::int64_t at = task.chunk * tiling.columns + first + i;
-      if (to.weight != nullptr) to.weight[at] = weight;
-      if (to.bias != nullptr) to.bias[at] = bias;
+    for (int above = i; above < kThreads * kWidth; above += span) {
+      DYT_UNROLL
+      for (int kind = 0; kind < kByColumn; ++kind) totals[kind] += of_column[kind][above];
+    }
+    const std::int64_t at = task.chunk * tiling.columns + first + i;
+    DYT_UNROLL
+    for (int kind = 0; kind < kByColumn; ++kind) {
+      if (by_column[kind] && to[kind] != nullptr) to[kind][at] = totals[kind];
     }
   }
   if (thread < kKinds * kGroups) {
@@ -73,29 +80,27 @@ DYT_INLINE void write_partials(const Work& work, const Task& task, const ThreadS
 
   if (thread != 0) return;
   const std::int64_t at = (task.chunk * tiling.tiles + task.tile) * tiling.planes + task.plane;
-  const auto write = [&](float* partials, int kind) {
-    if (partials != nullptr) partials[at] = strided_sum(of_group[kind], 1, kGroups);
-  };
-  write(to.alpha, kAlpha);
-  write(to.shift, kShift);
-  if (tiling.channels_first) {
-    write(to.weight, kWeight);
-    write(to.bias, kBias);
+  DYT_UNROLL
+  for (int kind = 0; kind < kKinds; ++kind) {
+    if (by_column[kind] || to[kind] == nullptr) continue;
+    to[kind][at] = strided_sum(of_group[kind], 1, kGroups);
   }
 }
 
-// Room for six blocks is 80 registers. Left to choose, ptxas spills a few bytes to fit more.
-template <class S, class Pack>
-__global__ void __launch_bounds__(kThreads, 6) backward(const Work work) {
+// Room for six blocks is 80 registers, and for four 128. Left to choose, ptxas spills a few bytes
+// to fit more.
+template <class S, class Pack, bool kGeneral>
+__global__ void __launch_bounds__(kThreads, kGeneral ? 4 : 6) backward(const Work work) {
   constexpr int kWidth = Pack::kWidth;
   for_each_task(work.tiling, [&](const Task& task) {
     const Strip<Pack> strip(work.tiling, task);
-    ThreadSums<kWidth> sums;
+    ThreadSums<kWidth, kGeneral> sums;
     if (strip.exists()) {
-      Walk<Pack, true> walk(work, task, strip.offset());
-      const Argument<S> argument(work.layer);
+      const Rows<kGeneral> rows(work.tiling, task);
+      Walk<Pack, true> walk(work, rows.top, rows.count, strip.offset());
+      const Argument<S, Pack, kGeneral> argument(work, strip);
       float weight[kWidth];
-      strip.read(work.layer.weight, 1, weight);
+      strip.read(work.layer.weight, rows.example * work.form.weight_stride, 1, weight);
       walk.each_row([&](std::int64_t row, Pack x, Pack dy) {
         // Short sums, added up a row at a time, lose less to rounding than one long one.
         float of_alpha = kNothing;
@@ -103,17 +108,22 @@ __global__ void __launch_bounds__(kThreads, 6) backward(const Work work) {
         float dx[kWidth];
         DYT_UNROLL
         for (int i = 0; i < kWidth; ++i) {
-          const float u = argument(x[i]);
+          const float u = argument(i, x[i]);
           const float t = S::value(FloatTag(), u);
           const float du = dy[i] * weight[i] * S::slope(FloatTag(), u, t);
-          dx[i] = argument.alpha * du;
-          of_alpha = MulAdd(du, x[i], of_alpha);
-          of_shift += du;
-          sums.weight[i] = MulAdd(dy[i], t, sums.weight[i]);
-          sums.bias[i] += dy[i];
+          dx[i] = argument.alpha(i) * du;
+          if constexpr (kGeneral) {
+            sums.columns[kAlpha][i] = MulAdd(du, x[i], sums.columns[kAlpha][i]);
+            sums.columns[kShift][i] += du;
+          } else {
+            of_alpha = MulAdd(du, x[i], of_alpha);
+            of_shift += du;
+          }
+          sums.columns[kWeight][i] = MulAdd(dy[i], t, sums.columns[kWeight][i]);
+          sums.columns[kBias][i] += dy[i];
         }
-        sums.alpha += of_alpha;
-        sums.shift += of_shift;
+        sums.together[kAlpha] += of_alpha;
+        sums.together[kShift] += of_shift;
         store(Pack::round(dx), work.out, row, strip.offset());
       });
     }

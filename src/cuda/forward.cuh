@@ -7,18 +7,20 @@
 namespace dyt::DYT_TARGET {
 
 // y = weight * S(alpha * x + shift) + bias, or with kAdd the same of x + residual.
-template <class S, class Pack, bool kAdd>
-__global__ void __launch_bounds__(kThreads) forward(const Work work) {
+// Left to choose, with 0, ptxas spills a few bytes of the general kernels to fit more blocks.
+template <class S, class Pack, bool kAdd, bool kGeneral>
+__global__ void __launch_bounds__(kThreads, kGeneral ? 4 : 0) forward(const Work work) {
   constexpr int kWidth = Pack::kWidth;
   for_each_task(work.tiling, [&](const Task& task) {
     const Strip<Pack> strip(work.tiling, task);
     if (!strip.exists()) return;
-    Walk<Pack, kAdd> walk(work, task, strip.offset());
-    const Argument<S> argument(work.layer);
+    const Rows<kGeneral> rows(work.tiling, task);
+    Walk<Pack, kAdd> walk(work, rows.top, rows.count, strip.offset());
+    const Argument<S, Pack, kGeneral> argument(work, strip);
     float weight[kWidth];
     float bias[kWidth];
-    strip.read(work.layer.weight, 1, weight);
-    strip.read(work.layer.bias, kNothing, bias);
+    strip.read(work.layer.weight, rows.example * work.form.weight_stride, 1, weight);
+    strip.read(work.layer.bias, rows.example * work.form.bias_stride, kNothing, bias);
 
     walk.each_row([&](std::int64_t row, Pack x, Pack residual) {
       float values[kWidth];
@@ -30,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) forward(const Work work) {
       }
       DYT_UNROLL
       for (int i = 0; i < kWidth; ++i) {
-        values[i] = MulAdd(weight[i], S::value(FloatTag(), argument(x[i])), bias[i]);
+        values[i] = MulAdd(weight[i], S::value(FloatTag(), argument(i, x[i])), bias[i]);
       }
       store(Pack::round(values), work.out, row, strip.offset());
     });

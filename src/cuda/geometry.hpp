@@ -5,6 +5,7 @@
 // the channels. With channels first each channel is a plane, whose columns are its pixels. A task
 // is a tile of columns by a chunk of rows of one plane, and is the work of one block. A thread
 // keeps its few columns and walks down the rows, so its parameters and sums stay in registers.
+// A chunk lies in one example.
 #pragma once
 
 #include <algorithm>
@@ -33,10 +34,11 @@ struct Tiling {
   int lanes = 1;       // threads across a tile; the rest of the block is stacked on further rows
   int chunk_rows = 0;  // rows a task
   std::int64_t planes = 0;
-  std::int64_t rows = 0;
+  std::int64_t rows = 0;  // of one example
   std::int64_t columns = 0;
   std::int64_t tiles = 0;
   std::int64_t chunks = 0;
+  std::int64_t example_chunks = 0;
 };
 
 struct Grid {
@@ -71,39 +73,43 @@ constexpr std::int64_t tasks_of(const Tiling& tiling) {
 }
 
 // `width` divides the columns. An empty shape has no tasks.
-constexpr Tiling tile(const dyt_shape& shape, int width, std::int64_t wanted_tasks) {
+constexpr Tiling tile(const dyt_shape& shape, int width, std::int64_t wanted_tasks,
+                      std::int64_t examples = 1) {
   if (shape.rows == 0 || shape.channels == 0 || shape.inner == 0) return {};
   Tiling tiling{.channels_first = shape.inner > 1, .width = width};
   tiling.planes = tiling.channels_first ? shape.channels : 1;
-  tiling.rows = shape.rows;
+  tiling.rows = shape.rows / examples;
   tiling.columns = columns_of(shape);
 
   // A warp across keeps accesses whole. More go across only if there are no rows for them.
   constexpr int kWarp = 32;
-  const int stacked = threads_for(ceil_div(shape.rows, kMinRows), kThreads / kWarp);
+  const int stacked = threads_for(ceil_div(tiling.rows, kMinRows), kThreads / kWarp);
   tiling.lanes = threads_for(tiling.columns / width, kThreads / stacked);
   tiling.tiles = ceil_div(tiling.columns / width, tiling.lanes);
 
   const std::int64_t depth = kThreads / tiling.lanes;
-  const std::int64_t steps = tiling.planes * tiling.tiles * ceil_div(shape.rows, depth);
+  const std::int64_t steps = examples * tiling.planes * tiling.tiles * ceil_div(tiling.rows, depth);
   const std::int64_t each = std::min(ceil_div(steps, wanted_tasks * kMinRows) * kMinRows, kMaxRows);
   tiling.chunk_rows = static_cast<int>(depth * each);
-  tiling.chunks = ceil_div(shape.rows, tiling.chunk_rows);
+  tiling.example_chunks = ceil_div(tiling.rows, tiling.chunk_rows);
+  tiling.chunks = examples * tiling.example_chunks;
   return tiling;
 }
 
-// How many partial sums backward leaves for each channel. alpha and shift get one a task.
+// How many partial sums backward leaves for each channel. A scalar gets one a task.
 constexpr std::int64_t parts_of(const Tiling& tiling) {
   return tiling.channels_first ? tiling.chunks * tiling.tiles : tiling.chunks;
 }
 
 // Enough for any dtype and alignment, and never 0.
-constexpr std::int64_t workspace_floats(const dyt_shape& shape) {
+constexpr std::int64_t workspace_floats(const dyt_shape& shape, std::int64_t examples = 1,
+                                        bool per_channel = false) {
   std::int64_t most = 1;
   for (const int width : {1, kWideBytes / 4, kWideBytes / 2}) {
     if (columns_of(shape) % width != 0) break;
-    const Tiling tiling = tile(shape, width, kBackwardTasks);
-    most = std::max(most, parts_of(tiling) * shape.channels + tasks_of(tiling));
+    const Tiling tiling = tile(shape, width, kBackwardTasks, examples);
+    const std::int64_t vector = parts_of(tiling) * shape.channels;
+    most = std::max(most, vector + (per_channel ? vector : tasks_of(tiling)));
   }
   return 2 * most;
 }

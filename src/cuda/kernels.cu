@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "all_squashes.hpp"
+#include "common/layer_arguments.hpp"
 #include "cuda/backward.cuh"
 #include "cuda/forward.cuh"
 #include "cuda/totals.cuh"
@@ -12,20 +13,26 @@
 namespace dyt::cuda {
 namespace {
 
-template <class S, class Pack>
+template <class S, class Pack, bool kGeneral>
 Kernel<Work> by_operation(Operation operation) {
   constexpr bool kCoarse =
       std::is_same_v<typename Pack::Format, gpu::Bfloat16> && !std::is_void_v<typename S::Coarse>;
   using Forward = std::conditional_t<kCoarse, typename S::Coarse, S>;
-  if (operation == kForward) return gpu::forward<Forward, Pack, false>;
-  if (operation == kAddForward) return gpu::forward<Forward, Pack, true>;
-  return gpu::backward<S, Pack>;
+  if (operation == kForward) return gpu::forward<Forward, Pack, false, kGeneral>;
+  if (operation == kAddForward) return gpu::forward<Forward, Pack, true, kGeneral>;
+  return gpu::backward<S, Pack, kGeneral>;
+}
+
+template <class S, class Pack>
+Kernel<Work> by_form(Operation operation, const Work& work) {
+  const bool general = detail::is_per_channel(work.form) || work.form.examples > 1;
+  return general ? by_operation<S, Pack, true>(operation) : by_operation<S, Pack, false>(operation);
 }
 
 template <class S, class Format>
 Kernel<Work> by_width(Operation operation, const Work& work) {
-  return work.tiling.width == 1 ? by_operation<S, gpu::Narrow<Format>>(operation)
-                                : by_operation<S, gpu::Wide<Format>>(operation);
+  return work.tiling.width == 1 ? by_form<S, gpu::Narrow<Format>>(operation, work)
+                                : by_form<S, gpu::Wide<Format>>(operation, work);
 }
 
 template <class S>

@@ -33,6 +33,23 @@ DYT_INLINE void for_each_task(const Tiling& tiling, const Body& body) {
   }
 }
 
+// A task's rows. The general kernels take any dyt_form. The others take only the usual one, which
+// spares them a division, and registers for an alpha a column.
+template <bool kGeneral>
+struct Rows {
+  std::int64_t example;
+  std::int64_t top;
+  int count;
+
+  DYT_INLINE Rows(const Tiling& tiling, const Task& task)
+      : example(kGeneral ? task.chunk / tiling.example_chunks : 0) {
+    const std::int64_t above = (task.chunk - example * tiling.example_chunks) * tiling.chunk_rows;
+    const std::int64_t left = tiling.rows - above;
+    top = example * tiling.rows + above;
+    count = left < tiling.chunk_rows ? static_cast<int>(left) : tiling.chunk_rows;
+  }
+};
+
 // One thread's columns of a task.
 template <class Pack>
 class Strip {
@@ -48,14 +65,17 @@ class Strip {
     return task_.plane * tiling_.columns + column_;
   }
 
-  DYT_INLINE void read(const dyt_parameter& parameter, float absent,
-                       float (&values)[Pack::kWidth]) const {
-    if (Pack::kWidth > 1 && tiling_.channels_first) {
-      const float value = read_one(parameter, task_.plane, absent);
+  // The values that start at `first` are one a channel, or else that is the only one.
+  DYT_INLINE void read(const dyt_parameter& parameter, std::int64_t first, float absent,
+                       float (&values)[Pack::kWidth], bool per_channel = true) const {
+    const std::int64_t channel = tiling_.channels_first ? task_.plane : column_;
+    const std::int64_t at = per_channel ? first + channel : first;
+    if (Pack::kWidth > 1 && (tiling_.channels_first || !per_channel)) {
+      const float value = read_one(parameter, at, absent);
       DYT_UNROLL
       for (int i = 0; i < Pack::kWidth; ++i) values[i] = value;
     } else {
-      read_parameter(parameter, tiling_.channels_first ? task_.plane : column_, absent, values);
+      read_parameter(parameter, at, absent, values);
     }
   }
 
@@ -70,10 +90,8 @@ class Strip {
 template <class Pack, bool kWithOther>
 class Walk {
  public:
-  DYT_INLINE Walk(const Work& work, const Task& task, std::int64_t offset)
-      : work_(work), offset_(offset), top_(task.chunk * work.tiling.chunk_rows) {
-    const std::int64_t left = work.tiling.rows - top_;
-    rows_ = left < work.tiling.chunk_rows ? static_cast<int>(left) : work.tiling.chunk_rows;
+  DYT_INLINE Walk(const Work& work, std::int64_t top, int rows, std::int64_t offset)
+      : work_(work), offset_(offset), top_(top), rows_(rows) {
     DYT_UNROLL
     for (int k = 0; k < kAhead; ++k) fetch(k, static_cast<int>(threadIdx.y + k * blockDim.y));
   }
@@ -115,19 +133,32 @@ class Walk {
   Pack other_[kAhead] = {};
 };
 
-// x to the argument of the squash S.
-template <class S>
-struct Argument {
-  float alpha;
-  float shift;
-
-  DYT_INLINE explicit Argument(const dyt_layer& layer)
-      : alpha(read_one(layer.alpha, 0, 0)), shift(read_one(layer.shift, 0, kNothing)) {}
-
-  DYT_INLINE float operator()(float x) const {
-    constexpr auto kGain = static_cast<float>(S::kGain);
-    return MulAdd(alpha * kGain, x, shift * kGain);
+// The x of a thread's column i to the argument of the squash S.
+template <class S, class Pack, bool kGeneral>
+class Argument {
+ public:
+  DYT_INLINE Argument(const Work& work, [[maybe_unused]] const Strip<Pack>& strip) {
+    if constexpr (kGeneral) {
+      strip.read(work.layer.alpha, 0, 0, alpha_, work.form.alpha_per_channel != 0);
+      strip.read(work.layer.shift, 0, kNothing, shift_, work.form.shift_per_channel != 0);
+    } else {
+      read_parameter(work.layer.alpha, 0, 0, alpha_);
+      read_parameter(work.layer.shift, 0, kNothing, shift_);
+    }
   }
+
+  [[nodiscard]] DYT_INLINE float alpha(int i) const { return alpha_[kGeneral ? i : 0]; }
+
+  DYT_INLINE float operator()(int i, float x) const {
+    constexpr auto kGain = static_cast<float>(S::kGain);
+    // Scaled copies of the arrays would take twice the registers.
+    if constexpr (kGeneral) return MulAdd(alpha_[i], x, shift_[i]) * kGain;
+    return MulAdd(alpha_[0] * kGain, x, shift_[0] * kGain);
+  }
+
+ private:
+  float alpha_[kGeneral ? Pack::kWidth : 1];
+  float shift_[kGeneral ? Pack::kWidth : 1];
 };
 
 }  // namespace dyt::DYT_TARGET

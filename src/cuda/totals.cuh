@@ -8,10 +8,11 @@
 namespace dyt::DYT_TARGET {
 
 // A block takes a few columns at a time, and shares their parts among its threads.
-DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
+DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient, std::int64_t example) {
   constexpr int kGroups = cuda::Totals::kMaxLanes;
   __shared__ double of_thread[kThreads];
   __shared__ double of_group[kGroups];
+  const float* partials = gradient.partials + example * gradient.parts * gradient.columns;
   const int lanes = gradient.lanes;
   const int depth = kThreads / lanes;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -27,7 +28,7 @@ DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
       DYT_UNROLL
       for (int k = 0; k < kBatch; ++k) {
         const std::int64_t part = first + std::int64_t{k} * depth;
-        batch[k] = part < gradient.parts ? gradient.partials[part * gradient.columns + column] : 0;
+        batch[k] = part < gradient.parts ? partials[part * gradient.columns + column] : 0;
       }
       DYT_UNROLL
       for (const float value : batch) total += value;
@@ -49,7 +50,8 @@ DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
       for (int below = thread + lanes; below < kGroups; below += lanes) total += of_group[below];
       const float value[] = {static_cast<float>(total)};
       with_format(gradient.dtype, [&](auto one) {
-        static_cast<decltype(one)*>(gradient.out)[column] = decltype(one)::round(value);
+        static_cast<decltype(one)*>(gradient.out)[example * gradient.columns + column] =
+            decltype(one)::round(value);
       });
     }
   }
@@ -58,7 +60,12 @@ DYT_INLINE void add_up(const cuda::Totals::Gradient& gradient) {
 // Without __grid_constant__, indexing the argument could copy it to local memory.
 static __global__ void __launch_bounds__(kThreads)
     totals(const __grid_constant__ cuda::Totals all) {
-  for (unsigned i = blockIdx.z; i < all.count; i += gridDim.z) add_up(all.gradients[i]);
+  for (unsigned i = blockIdx.z; i < all.count; i += gridDim.z) {
+    for (std::int64_t example = blockIdx.y; example < all.gradients[i].examples;
+         example += gridDim.y) {
+      add_up(all.gradients[i], example);
+    }
+  }
 }
 
 }  // namespace dyt::DYT_TARGET

@@ -10,8 +10,8 @@ namespace dyt::cuda {
 
 enum Operation { kForward, kAddForward, kBackward };
 
-// The first stage's sums. weight and bias are [part][channel], and alpha and shift [task].
-// A null one is not wanted.
+// The first stage's sums: [part][channel] for a parameter with a value a channel, and [task] for a
+// scalar. A null one is not wanted.
 struct Partials {
   float* alpha;
   float* weight;
@@ -27,14 +27,17 @@ struct Work {
   dyt_output out;    // y, or dx
   dyt_output sum;    // x + residual
   Partials partials;
+  dyt_form form;
 };
 
-// The second stage: each gradient is the sum of the rows of a matrix of partial sums.
+// The second stage: each gradient is the sum of the rows of a matrix of partial sums. One with
+// values for each example has a matrix for each, and they lie one after another.
 struct Totals {
   static constexpr int kMaxLanes = 16;
 
   struct Gradient {
     const float* partials;
+    std::int64_t examples;
     std::int64_t parts;
     std::int64_t columns;
     int lanes;

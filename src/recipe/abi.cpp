@@ -1,29 +1,14 @@
-#include <algorithm>
 #include <cinttypes>
 #include <cmath>
 #include <cstddef>
-#include <cstring>
 #include <iterator>
 
+#include "common/arguments.hpp"
 #include "common/error.hpp"
 #include "recipe/rules.hpp"
 
 namespace dyt::detail {
 namespace {
-
-// A struct from a newer header is longer, and the fields that this release does not know are
-// ignored. One from an older header is shorter, and the fields that it lacks are 0.
-template <class Struct>
-Struct sized(const char* name, const Struct* given, std::size_t first_size = sizeof(Struct)) {
-  if (given == nullptr) reject("%s is NULL", name);
-  if (given->struct_size < first_size) {
-    reject("%s->struct_size must be its sizeof, at least %zu, got %zu", name, first_size,
-           given->struct_size);
-  }
-  Struct whole{};
-  std::memcpy(&whole, given, std::min(given->struct_size, sizeof whole));
-  return whole;
-}
 
 double checked_rms(const char* name, double rms) {
   if (!std::isfinite(rms) || rms < 0) reject("%s must be finite and >= 0, got %g", name, rms);

@@ -90,7 +90,7 @@ struct OnDevice {
   Mirror dshift{problem.dshift};
   Mirror dweight{problem.dweight, (misaligned & kParameters) != 0};
   Mirror dbias{problem.dbias, (misaligned & kParameters) != 0};
-  std::size_t workspace_size = dyt_cuda_workspace_size(problem.shape);
+  std::size_t workspace_size = dyt_cuda_form_workspace_size(&problem.form, problem.shape);
   Memory workspace{workspace_size};
   std::int64_t stride = problem.stride;
 
@@ -105,19 +105,22 @@ struct OnDevice {
 
   void queue_forward() {
     const dyt_layer view = layer();
-    dyt::check(dyt_cuda_forward(&view, problem.shape, x.in(stride), out.out(stride), stream));
+    dyt::check(dyt_cuda_form_forward(&problem.form, &view, problem.shape, x.in(stride),
+                                     out.out(stride), stream));
   }
   void queue_add_forward() {
     const dyt_layer view = layer();
-    dyt::check(dyt_cuda_add_forward(&view, problem.shape, x.in(stride), other.in(stride),
-                                    out.out(stride), sum.out(stride), stream));
+    dyt::check(dyt_cuda_form_add_forward(&problem.form, &view, problem.shape, x.in(stride),
+                                         other.in(stride), out.out(stride), sum.out(stride),
+                                         stream));
   }
   void queue_backward() {
     const dyt_layer view = layer();
     const dyt_gradients to{dalpha.data(), where(view.weight.data, dweight),
                            where(view.bias.data, dbias), where(view.shift.data, dshift)};
-    dyt::check(dyt_cuda_backward(&view, problem.shape, x.in(stride), other.in(stride),
-                                 out.out(stride), &to, workspace.at(), workspace_size, stream));
+    dyt::check(dyt_cuda_form_backward(&problem.form, &view, problem.shape, x.in(stride),
+                                      other.in(stride), out.out(stride), &to, workspace.at(),
+                                      workspace_size, stream));
   }
 
   // Waits, and copies back all that a kernel could have changed.

@@ -21,9 +21,35 @@ DYT_CASE(EveryKernelMatchesTheFormula) {
                     .shape = shape,
                     .seed = seed,
                     .has_shift = (shape.inner > 1) == (dtype == DYT_BFLOAT16)});
+        expect_all({.which = which,
+                    .dtype = dtype,
+                    .shape = shape,
+                    .seed = seed,
+                    .has_shift = true,
+                    .forms = kEveryForm,
+                    .examples = 3});
       }
     }
   }
+}
+
+DYT_CASE(EveryMixOfFormsMatchesTheFormula) {
+  const Emulating small_grid({.max_blocks = 2});
+  for (int forms = 0; forms <= kEveryForm; ++forms) {
+    for (const dyt_shape shape : {dyt_shape{57, 40, 1}, {3, 35, 1}, {6, 2, 9}, {0, 4, 1}}) {
+      expect_all({.which = DYT_TANH,
+                  .dtype = forms % 3,
+                  .shape = shape,
+                  .has_shift = forms % 5 != 1,
+                  .forms = forms,
+                  .examples = 3});
+    }
+  }
+  expect_all({.which = DYT_ERF,
+              .dtype = DYT_FLOAT32,
+              .shape = {70, 2, 264},
+              .forms = kEveryForm,
+              .examples = 2});
 }
 
 DYT_CASE(RandomProblemsMatchTheFormula) {

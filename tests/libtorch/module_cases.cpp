@@ -172,6 +172,7 @@ int failures_on(at::Device device) {
 #define RUN(name) failures += passes(#name, name, device) ? 0 : 1
   RUN(every_squash_and_dtype_is_right_on_the_kernels);
   RUN(random_shapes_and_views_are_right);
+  RUN(each_example_may_have_its_own_weight_and_bias);
   RUN(an_image_keeps_its_memory_format);
   RUN(second_derivatives_are_right);
   RUN(forward_mode_gradients_are_right);

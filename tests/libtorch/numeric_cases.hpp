@@ -70,10 +70,32 @@ inline void random_shapes_and_views_are_right(at::Device device) {
                              .channels_first(first)
                              .elementwise_affine(below(4) != 0)
                              .bias(below(2) == 0)
+                             .per_channel(below(2) == 0)
                              .squash(static_cast<dyt::Squash>(below(DYT_SQUASH_COUNT)));
     const Tensor x = random_view(sizes);
     const Tensor y = expect_matches(random_layer(options, floats(device)), x, random_view(sizes));
     EXPECT(y.is_contiguous() || (first && y.movedim(1, -1).is_contiguous()));
+  }
+}
+
+inline void each_example_may_have_its_own_weight_and_bias(at::Device device) {
+  for (const bool first : {false, true}) {
+    const auto options = DyTOptions(6).elementwise_affine(false).channels_first(first);
+    const dyt::DyT layer = random_layer(options, floats(device));
+    const Tensor dense = torch::randn({3, 6, 6}, device).requires_grad_();
+    const Tensor modulation = torch::randn({3, 12}, device).requires_grad_();
+    for (const Tensor& x : {dense, dense.mT()}) {
+      const Tensors parts = modulation.unsqueeze(first ? 2 : 1).chunk(2, first ? 1 : 2);
+      const Tensor y = layer->modulated(x, parts[0], parts[1]);
+      const Tensor right = exact(layer, x) * wide(parts[0]) + wide(parts[1]);
+      expect_near("y", y, right, 8);
+      const Tensors inputs{dense, modulation, layer->alpha};
+      const Tensors found = torch::autograd::grad({y.sin().sum()}, inputs, {}, true);
+      const Tensors wanted = torch::autograd::grad({right.sin().sum()}, inputs, {}, true);
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        expect_near("a gradient", found[i], wanted[i], 100);
+      }
+    }
   }
 }
 

@@ -62,6 +62,7 @@ inline dyt::DyT random_layer(const dyt::DyTOptions& options, const at::TensorOpt
   layer->to(kind.device(), kind.dtype().toScalarType());
   for (const Tensor& parameter : layer->parameters()) parameter.detach().normal_();
   layer->alpha.detach().fill_(0.625);
+  if (options.per_channel()) layer->alpha.detach().uniform_(0.2, 0.8);
   return layer;
 }
 

@@ -45,7 +45,7 @@ static void layouts_are_frozen(void) {
   ENDS_WITH(dyt_layer_fit, error, 8, 16);
   /* These may grow. */
   EXPECT(offsetof(dyt_stream, embedding_rms) == 32 && offsetof(dyt_site, input_rms) == 16);
-  EXPECT(offsetof(dyt_start, weight) == 16);
+  EXPECT(offsetof(dyt_start, weight) == 16 && offsetof(dyt_form, bias_stride) == 32);
 }
 
 static void constants_are_frozen(void) {
@@ -86,6 +86,36 @@ static void the_layer_runs(void) {
   EXPECT(dyt_cuda_add_forward(&layer, shape, x, x, y, sum, nowhere) == DYT_ERROR_ARGUMENT);
   EXPECT(dyt_cuda_backward(&layer, shape, x, x, y, &gradients, workspace, size, nowhere) ==
          DYT_ERROR_ARGUMENT);
+  free(workspace);
+}
+
+/* Each row is an example. hardtanh(alphas * x) is {-0.5, 0.25, 1, -0.75}. */
+static void the_other_forms_run(void) {
+  const float alphas[2] = {0.5F, 0.25F}, modulation[5] = {2, 4, 0, 6, 8};
+  float out[4], sums[4], d_alphas[2], d_weights[4];
+  const dyt_output y = {out, 2, DYT_FLOAT32}, sum = {sums, 2, DYT_FLOAT32};
+  const dyt_form form = {
+      .struct_size = sizeof form, .alpha_per_channel = 1, .examples = 2, .weight_stride = 3};
+  const dyt_layer layer = {
+      .squash = DYT_HARDTANH, .alpha = {alphas, DYT_FLOAT32}, .weight = {modulation, DYT_FLOAT32}};
+  const dyt_gradients gradients = {.alpha = d_alphas, .weight = d_weights};
+  const dyt_cuda_stream nowhere = {-1, NULL};
+  const size_t size = dyt_form_workspace_size(&form, 2);
+  void* workspace = malloc(size);
+
+  SUCCEEDS(dyt_form_forward(&form, &layer, shape, x, y, NULL));
+  EXPECT(out[0] == -1 && out[1] == 1 && out[2] == 6 && out[3] == -6);
+  SUCCEEDS(dyt_form_add_forward(&form, &layer, shape, x, x, y, sum, NULL));
+  EXPECT(out[1] == 2 && out[3] == -8 && sums[3] == -6);
+  SUCCEEDS(dyt_form_backward(&form, &layer, shape, x, x, y, &gradients, workspace, size, NULL));
+  EXPECT(out[3] == -6 && d_alphas[0] == 2 && d_alphas[1] == 76 && d_weights[3] == 2.25F);
+
+  EXPECT(dyt_cuda_form_workspace_size(&form, shape) > 0);
+  EXPECT(dyt_cuda_form_forward(&form, &layer, shape, x, y, nowhere) == DYT_ERROR_ARGUMENT);
+  EXPECT(dyt_cuda_form_add_forward(&form, &layer, shape, x, x, y, sum, nowhere) ==
+         DYT_ERROR_ARGUMENT);
+  EXPECT(dyt_cuda_form_backward(&form, &layer, shape, x, x, y, &gradients, workspace, size,
+                                nowhere) == DYT_ERROR_ARGUMENT);
   free(workspace);
 }
 
@@ -154,6 +184,7 @@ int main(void) {
   layouts_are_frozen();
   constants_are_frozen();
   the_layer_runs();
+  the_other_forms_run();
   the_int8_layer_runs();
   the_carrier_has_its_rules();
   recipes_give_the_published_values();

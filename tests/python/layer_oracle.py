@@ -19,6 +19,8 @@ def random_layer(*args, **options):
     with torch.no_grad():
         for name, parameter in layer.named_parameters():
             parameter.copy_(torch.randn_like(parameter) if name != "alpha" else torch.tensor(0.625))
+        if layer.per_channel:
+            layer.alpha.uniform_(0.2, 0.8)
     return layer
 
 

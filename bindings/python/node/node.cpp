@@ -15,12 +15,12 @@ const dyt::python::Borrowed* core = nullptr;
 }
 
 // NOLINTBEGIN(readability-identifier-naming)
-#define dyt_forward core->forward
-#define dyt_backward core->backward
-#define dyt_backward_workspace_size core->workspace_size
-#define dyt_cuda_forward core->cuda_forward
-#define dyt_cuda_backward core->cuda_backward
-#define dyt_cuda_workspace_size core->cuda_workspace_size
+#define dyt_form_forward core->forward
+#define dyt_form_backward core->backward
+#define dyt_form_workspace_size core->workspace_size
+#define dyt_cuda_form_forward core->cuda_forward
+#define dyt_cuda_form_backward core->cuda_backward
+#define dyt_cuda_form_workspace_size core->cuda_workspace_size
 #define dyt_cuda_architectures core->cuda_architectures
 #define dyt_last_error core->last_error
 // NOLINTEND(readability-identifier-naming)
@@ -40,11 +40,11 @@ std::optional<ops::Operands> operands_in(PyObject* const* arguments) {
     if (i > 1 && arguments[i] == Py_None) continue;
     if (!THPVariable_CheckExact(arguments[i])) return std::nullopt;
     const at::Tensor& tensor = tensors.at(i) = THPVariable_Unpack(arguments[i]);
-    if (tensor.is_nested() || tensor.layout() != at::kStrided || !tensor.is_contiguous()) {
-      return std::nullopt;
-    }
+    if (tensor.is_nested() || tensor.layout() != at::kStrided) return std::nullopt;
   }
   const auto& [x, alpha, weight, bias, shift] = tensors;
+  // dyt._core reads rows with gaps between them in place.
+  if (!x.is_contiguous()) return std::nullopt;
   return ops::Operands{x, alpha, weight, bias, shift};
 }
 

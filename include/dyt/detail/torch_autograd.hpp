@@ -21,10 +21,6 @@ Operands each(const Operands& in, Change change) {
   return {one(in.x), one(in.alpha), one(in.weight), one(in.bias), one(in.shift)};
 }
 
-inline Operands contiguous(const Operands& in) {
-  return each(in, [](const at::Tensor& tensor) { return tensor.contiguous(); });
-}
-
 // Gradients that can be differentiated again.
 inline Operands formula_backward(const Operands& saved, const Form& form, const at::Tensor& dy) {
   const bool differentiable = at::GradMode::is_enabled();
@@ -76,7 +72,7 @@ struct DyTFunction : torch::autograd::Function<DyTFunction> {
     check_storage("the incoming gradient", dy);
     // Grad mode is on here only for a double backward. A hook may have changed what was saved.
     const Operands out = !at::GradMode::is_enabled() && is_plain(dy) && has_kernel(in)
-                             ? Kernels(contiguous(in), form).backward(dy.contiguous())
+                             ? Kernels(readable(in, form), form).backward(dy.contiguous())
                              : formula_backward(in, form, dy);
     return {out.x, out.alpha, out.weight, out.bias, out.shift, at::Tensor()};
   }
@@ -87,10 +83,15 @@ inline at::Tensor apply(const Operands& given, const Form& form) {
   if (form.channels_first && form.axes == 1 && !given.x.is_contiguous()) {
     Operands moved = given;
     moved.x = given.x.movedim(1, -1);
-    if (moved.x.is_contiguous()) return apply(moved, {1, false, form.squash}).movedim(-1, 1);
+    if (moved.x.is_contiguous()) {
+      for (at::Tensor* values : {&moved.weight, &moved.bias}) {
+        if (form.is_per_example(*values)) *values = values->movedim(1, -1);
+      }
+      return apply(moved, {1, false, form.squash}).movedim(-1, 1);
+    }
   }
   if (!has_kernel(given)) return formula(given, form).contiguous();
-  const Operands in = contiguous(given);
+  const Operands in = readable(given, form);
   if (!at::GradMode::is_enabled()) return Kernels(in, form).forward();
   using Optional = DyTFunction::Optional;
   return DyTFunction::apply(in.x, in.alpha, Optional(in.weight), Optional(in.bias),

@@ -4,10 +4,12 @@
 #include <ATen/ATen.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
 #include "dyt/base.hpp"
+#include "dyt/detail/channel_axes.hpp"
 
 namespace dyt::detail::libtorch {
 
@@ -27,6 +29,10 @@ struct Form {
 
   [[nodiscard]] std::int64_t first_axis(const at::Tensor& x) const {
     return channels_first ? 1 : x.dim() - axes;
+  }
+  // Of a weight or a bias that has been checked.
+  [[nodiscard]] bool is_per_example(const at::Tensor& values) const {
+    return values.defined() && values.dim() > axes;
   }
 };
 
@@ -60,10 +66,14 @@ inline void check_storage(const Operands& in) {
   check_storage("shift", in.shift);
 }
 
+// Alpha and the shift are `inner`: they come before the squash.
 inline void check_parameter(const char* name, const at::Tensor& value, const at::Tensor& x,
-                            at::IntArrayRef shape) {
+                            const ChannelAxes& axes, bool inner) {
   if (!value.defined()) return;
-  TORCH_CHECK_VALUE(value.sizes() == shape, name, " must have the shape ", shape, ", but has ",
+  TORCH_CHECK_VALUE(axes.is_per_channel(value.sizes()) ||
+                        (inner ? value.numel() == 1 : axes.is_per_example(value.sizes())),
+                    name, " must have the shape ", x.sizes().slice(axes.first, axes.count),
+                    inner ? " or one value" : " or such values for each example", ", but has ",
                     value.sizes());
   TORCH_CHECK_VALUE(value.device() == x.device(), "x is on the device ", x.device(), ", but ", name,
                     " is on ", value.device(), "; move one with to()");
@@ -89,10 +99,11 @@ inline void check_operands(const Operands& in, const Form& form, at::IntArrayRef
       first >= 0 && first + form.axes <= x.dim() && x.sizes().slice(first, form.axes) == shape,
       "x must have the axes ", shape, form.channels_first ? " after its first" : " at its end",
       ", but has the shape ", x.sizes());
-  check_parameter("alpha", in.alpha, x, {1});
-  check_parameter("weight", in.weight, x, shape);
-  check_parameter("bias", in.bias, x, shape);
-  check_parameter("shift", in.shift, x, {1});
+  const ChannelAxes axes{x.sizes(), static_cast<std::size_t>(first), shape.size()};
+  check_parameter("alpha", in.alpha, x, axes, true);
+  check_parameter("weight", in.weight, x, axes, false);
+  check_parameter("bias", in.bias, x, axes, false);
+  check_parameter("shift", in.shift, x, axes, true);
   check_storage(in);
 }
 
@@ -119,12 +130,16 @@ inline at::Tensor squashed(const at::Tensor& u, Squash squash) {
 inline at::Tensor formula(const Operands& in, const Form& form) {
   const at::ScalarType real = at::promote_types(in.x.scalar_type(), at::kFloat);
   const auto per_channel = [&](const at::Tensor& values) {
+    if (form.is_per_example(values)) return values.to(real);
     at::DimVector shape(values.sizes());
     shape.resize(in.x.dim() - form.first_axis(in.x), 1);
     return values.to(real).reshape(shape);
   };
-  at::Tensor u = in.x.to(real) * in.alpha.to(real);
-  if (in.shift.defined()) u = u + in.shift.to(real);
+  const auto inner = [&](const at::Tensor& values) {
+    return values.numel() == 1 ? values.to(real).reshape({}) : per_channel(values);
+  };
+  at::Tensor u = in.x.to(real) * inner(in.alpha);
+  if (in.shift.defined()) u = u + inner(in.shift);
   at::Tensor y = squashed(u, form.squash);
   if (in.weight.defined()) y = y * per_channel(in.weight);
   if (in.bias.defined()) y = y + per_channel(in.bias);

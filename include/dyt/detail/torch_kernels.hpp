@@ -1,4 +1,4 @@
-// Part of torch.hpp: the kernels, on contiguous tensors.
+// Part of torch.hpp: the kernels, on tensors that `readable` has prepared.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -53,8 +53,21 @@ inline bool has_kernel(const Operands& in) {
   const bool watched =
       at::tracer::impl::is_dispatch_enabled() ||
       c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
-  return (in.x.is_cpu() || on_gpu) && !watched && is_plain(in.x) && is_plain(in.alpha) &&
-         is_plain(in.weight) && is_plain(in.bias) && is_plain(in.shift);
+  return (in.x.is_cpu() || on_gpu) && !watched && in.alpha.numel() > 0 && is_plain(in.x) &&
+         is_plain(in.alpha) && is_plain(in.weight) && is_plain(in.bias) && is_plain(in.shift);
+}
+
+// All contiguous, except that there may be gaps between the examples of a weight or a bias.
+inline Operands readable(const Operands& in, const Form& form) {
+  const auto dense = [](const at::Tensor& tensor) {
+    return tensor.defined() ? tensor.contiguous() : tensor;
+  };
+  const auto outer = [&](const at::Tensor& tensor) {
+    const bool in_place =
+        form.is_per_example(tensor) && example_stride(tensor.sizes(), tensor.strides());
+    return in_place ? tensor : dense(tensor);
+  };
+  return {dense(in.x), dense(in.alpha), outer(in.weight), outer(in.bias), dense(in.shift)};
 }
 
 class Kernels {
@@ -68,13 +81,24 @@ class Kernels {
     shape_ = Shape{c10::multiply_integers(sizes.slice(0, first)),
                    c10::multiply_integers(sizes.slice(first, form.axes)),
                    c10::multiply_integers(sizes.slice(first + form.axes))};
+    const auto stride = [&](const at::Tensor& values) -> std::int64_t {
+      if (!form.is_per_example(values) || values.size(0) <= 1) return 0;
+      form_.examples = values.size(0);
+      return values.stride(0);
+    };
+    form_.alpha_per_channel = static_cast<int>(in.alpha.numel() > 1);
+    form_.shift_per_channel = static_cast<int>(in.shift.defined() && in.shift.numel() > 1);
+    form_.weight_stride = stride(in.weight);
+    form_.bias_stride = stride(in.bias);
   }
 
   [[nodiscard]] at::Tensor forward() const {
     const at::Tensor& x = in_.x;
     at::Tensor y = blank(x);
-    succeed(x.is_cuda() ? dyt_cuda_forward(&layer_, shape_, read(x), write(y), current_stream(x))
-                        : dyt_forward(&layer_, shape_, read(x), write(y), &kATenThreads));
+    succeed(
+        x.is_cuda()
+            ? dyt_cuda_form_forward(&form_, &layer_, shape_, read(x), write(y), current_stream(x))
+            : dyt_form_forward(&form_, &layer_, shape_, read(x), write(y), &kATenThreads));
     return y;
   }
 
@@ -86,17 +110,17 @@ class Kernels {
                                   memory(out.shift)};
     if (x.is_cuda()) {
       // The kernels are still queued when this is freed, but only this stream can get it next.
-      const std::size_t size = dyt_cuda_workspace_size(shape_);
+      const std::size_t size = dyt_cuda_form_workspace_size(&form_, shape_);
       const at::Tensor workspace = x.new_empty({static_cast<std::int64_t>(size)}, at::kByte);
-      succeed(dyt_cuda_backward(&layer_, shape_, read(x), read(dy), write(out.x), &gradients,
-                                memory(workspace), size, current_stream(x)));
+      succeed(dyt_cuda_form_backward(&form_, &layer_, shape_, read(x), read(dy), write(out.x),
+                                     &gradients, memory(workspace), size, current_stream(x)));
     } else {
       // Kept, since a megabyte that came and went with each call would be faulted in each time.
       thread_local std::vector<double> workspace;
-      const std::size_t size = dyt_backward_workspace_size(shape_.channels);
+      const std::size_t size = dyt_form_workspace_size(&form_, shape_.channels);
       if (workspace.size() * sizeof(double) < size) workspace.resize(size / sizeof(double));
-      succeed(dyt_backward(&layer_, shape_, read(x), read(dy), write(out.x), &gradients,
-                           workspace.data(), size, &kATenThreads));
+      succeed(dyt_form_backward(&form_, &layer_, shape_, read(x), read(dy), write(out.x),
+                                &gradients, workspace.data(), size, &kATenThreads));
     }
     return out;
   }
@@ -125,6 +149,7 @@ class Kernels {
   }
 
   const Operands& in_;
+  dyt_form form_{sizeof(dyt_form), 0, 0, 1, 0, 0};
   dyt_layer layer_;
   dyt_shape shape_{};
 };

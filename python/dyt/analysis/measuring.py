@@ -77,9 +77,9 @@ def _samples_in_training(
     return samples
 
 
-def activity_of(sample: Tensor, alpha: float = 1.0) -> Activity:
+def activity_of(sample: Tensor) -> Activity:
     activity = Activity()
-    activity.add(sample[None], alpha, 0.0)
+    activity.add(sample.contiguous()[None], 1.0, 0.0)
     return activity
 
 

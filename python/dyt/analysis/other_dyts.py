@@ -32,11 +32,11 @@ _VIEWS = ("__getitem__", "view", "reshape", "unsqueeze")
 _MOVES = ("permute", "transpose", "movedim")
 _DYT = re.compile(rf"mul (add )?({'|'.join(_SQUASHES)})( mul)?( add)?")
 _OTHER_VALUES = "its values or gradients are not those of weight * tanh(alpha * x) + bias"
+_NOT_ALONG_CHANNELS = "its weight and bias do not lie along the channels"
 _MOST_OTHER_AXES, _STAND_IN_WIDTH = 4, 12
 
-Place = tuple[
-    tuple[int, int], ...
-]  # the axes of x along which a parameter varies, with their sizes
+# The axes of x along which a parameter varies, with their sizes.
+Place = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,22 @@ class _Term:
     source: Proxy
     like: Tensor  # of its dtype and rank; for a parameter, of its shape too
     axes: tuple[int, ...] | None = None  # of x, in their present order; None for a parameter
-    steps: tuple[tuple[str, Proxy | None, Place], ...] = ()
+    steps: tuple[tuple[str, Any, Place], ...] = ()  # each with the _Term of its parameter
+    offset: tuple[torch.dtype, float] | None = None  # a constant that was added, in this dtype
+    has_examples: bool = False  # whether its first axis is the batch, as in adaLN's modulation
 
 
 class DyTTrace(Trace):
-    """Follows `kind.forward(module, x)`. It reads no tensor's values, and changes nothing.
+    """Follows `kind.forward(module, x, *others)`. It reads no tensor's values, and changes nothing.
 
     Attributes:
         refusal: Why this call is not a DyT's, or None.
-        result: An expression for `guard`: alpha, weight, bias, shift, the form, y's dtype, and
-            whether weight and bias have the form's shape. It is empty after a refusal.
+        result: An expression for `guard`: alpha, weight, bias and shift as the kernel takes them,
+            the form, and y's dtype. It is empty after a refusal.
     """
 
-    def __init__(self, kind: type[nn.Module], module: nn.Module, x: Tensor) -> None:
-        super().__init__(module, x)
+    def __init__(self, kind: type[nn.Module], module: nn.Module, x: Tensor, *others: Any) -> None:
+        super().__init__(module, x, *others)
         self._terms: dict[int, _Term] = {}  # by the proxy's id
         self._x, given = x, self.arguments[1]
         self.result: tuple[Any, ...] = ("()",)
@@ -69,7 +71,8 @@ class DyTTrace(Trace):
             rank = self.read("{}.ndim", given)
             like = torch.empty([1] * rank, dtype=self._dtype(given), device="cpu")
             self._terms[id(given)] = _Term(given, like, tuple(range(rank)))
-            y = self.call(self.read("{}.forward", kind), *self.arguments)
+            arguments = [*self.arguments[:2], *map(self._argument, self.arguments[2:])]
+            y = self.call(self.read("{}.forward", kind), *arguments)
             self._conclude(self._term(y))
 
     def operate(self, name: str, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +90,16 @@ class DyTTrace(Trace):
         if self.value(proxy) in _FUNCTIONS:
             return self._compute(_FUNCTIONS[self.pin(proxy)], *args, **kwargs)
         return super().call(proxy, *args, **kwargs)
+
+    def _argument(self, proxy: Proxy) -> Any:
+        """A further argument. One guard serves every size of batch above 1."""
+        tensor, x = self.value(read := self.read("{}", proxy)), self.arguments[1]
+        is_batch = isinstance(tensor, Tensor) and self.read("{}.ndim", read) > 1
+        if is_batch and self.read("{}.shape[0] == {}.shape[0] > 1", read, x):
+            self.read("{}.shape[1:] == {}", read, tensor.shape[1:])
+            like = torch.empty(tensor.shape, dtype=self._dtype(read), device="cpu")
+            self._terms[id(read)] = _Term(read, like, has_examples=True)
+        return read
 
     def _attribute(self, proxy: Proxy, name: str) -> Any:
         term = self._term(proxy)
@@ -142,6 +155,10 @@ class DyTTrace(Trace):
             term = replace(term, axes=tuple(moved.shape))
         elif name in _SQUASHES and not kwargs and args in ((), (-1, 1), (-1, 1, False)):
             term = replace(term, steps=(*term.steps, (name, None, ())))
+        elif name == "add" and [*map(type, args)] in ([int], [float]) and not kwargs:
+            if term.axes is not None or term.offset:
+                self.refuse(_OTHER_VALUES)
+            term = replace(term, offset=(term.like.dtype, args[0]))
         elif name in ("mul", "add") and not kwargs:
             term = self._combine(name, term, *map(self._term, args))
         elif name == "addcmul" and not kwargs:
@@ -165,7 +182,7 @@ class DyTTrace(Trace):
         if term.axes is None or other.axes is not None or other.like.ndim > len(term.axes):
             self.refuse(_OTHER_VALUES)
         sizes = zip(term.axes[len(term.axes) - other.like.ndim :], other.like.shape, strict=True)
-        step = (name, other.source, tuple((axis, size) for axis, size in sizes if size != 1))
+        step = (name, other, tuple((axis, size) for axis, size in sizes if size != 1))
         like = term.like.to(torch.result_type(term.like, other.like))
         return replace(term, like=like, steps=(*term.steps, step))
 
@@ -174,34 +191,67 @@ class DyTTrace(Trace):
         if not found or y.axes != tuple(range(self._x.ndim)):
             self.refuse(_OTHER_VALUES)
         middle = 2 if found[1] else 1
-        inner, outer = y.steps[:middle], y.steps[middle + 1 :]
-        if any(place for _, _, place in inner):
-            self.refuse("it has no alpha of one value, as a parameter or a buffer")
-        places = {place for _, _, place in outer}
-        rank = self._x.ndim
-        place = min(places) if places else ((rank - 1, self.read("{}.shape[-1]", y.source)),)
-        axes, shape = tuple(axis for axis, _ in place), tuple(size for _, size in place)
-        is_last = axes == tuple(range(rank - len(axes), rank))
-        if len(places) > 1 or not axes or not (is_last or axes == tuple(range(1, 1 + len(axes)))):
-            self.refuse("its weight and bias do not lie along the channels")
-        if any(self.read("{}.shape[{}]", y.source, axis) != size for axis, size in place):
-            self.refuse("its input has another width")
-        dtypes = {self.value(source).dtype for _, source, _ in (*inner, *outer)}
-        if len(dtypes) > 1 or not mixes(y.like.dtype, *dtypes):
+        inner, outer = (
+            {name: (term, place) for name, term, place in part}
+            for part in (y.steps[:middle], y.steps[middle + 1 :])
+        )
+        if any(term.has_examples for term, _ in inner.values()):
+            self.refuse("its alpha or its shift differs by example")
+        places = {place for _, place in inner.values() if place}
+        places |= {self._without_batch(*each) for each in outer.values()}
+        shape, channels_first = self._channels(y, places)
+        terms = [term for term, _ in (*inner.values(), *outer.values())]
+        dtypes = {t.offset[0] if t.offset else self.value(t.source).dtype for t in terms}
+        if not all(mixes(y.like.dtype, dtype) for dtype in dtypes):
             self.refuse("the kernel does not mix its dtypes")
 
-        scalars, vectors = ({name: source for name, source, _ in part} for part in (inner, outer))
-        operands = (scalars["mul"], vectors.get("mul"), vectors.get("add"), scalars.get("add"))
-        is_flat = all(self.value(source).shape == shape for source in vectors.values())
-        form = (shape, not is_last, found[2])
-        self.result = ("{}, {}, {}, {}, {}, {}, {}", *operands, form, y.like.dtype, is_flat)
+        ones = (1,) * (self._x.ndim - 1 - len(shape))
+        by_example = (-1, *shape, *ones) if channels_first else (-1, *ones, *shape)
+        templates, operands = [], []
+        for each in (inner["mul"], outer.get("mul"), outer.get("add"), inner.get("add")):
+            term, place = each or (None, ())
+            wanted = by_example if term and term.has_examples else shape if place else None
+            template, *values = self._operand(term, wanted) if term else ("None",)
+            templates.append(template)
+            operands += values
+        form = (shape, channels_first, found[2])
+        self.result = (", ".join([*templates, "{}, {}"]), *operands, form, y.like.dtype)
+
+    def _without_batch(self, term: _Term, place: Place) -> Place:
+        if term.has_examples and (place[:1] != ((0, len(self._x)),) or len(place) < 2):
+            self.refuse(_NOT_ALONG_CHANNELS)
+        return place[1:] if term.has_examples else place
+
+    def _channels(self, y: _Term, places: set[Place]) -> tuple[tuple[int, ...], bool]:
+        """The shape of the channels, and whether they come first."""
+        rank = self._x.ndim
+        place = min(places) if places else ((rank - 1, self.read("{}.shape[-1]", y.source)),)
+        axes = tuple(axis for axis, _ in place)
+        is_last = axes == tuple(range(rank - len(axes), rank))
+        if len(places) > 1 or not axes or not (is_last or axes == tuple(range(1, 1 + len(axes)))):
+            self.refuse(_NOT_ALONG_CHANNELS)
+        if any(self.read("{}.shape[{}]", y.source, axis) != size for axis, size in place):
+            self.refuse("its input has another width")
+        return tuple(size for _, size in place), not is_last
+
+    def _operand(self, term: _Term, shape: tuple[int, ...] | None) -> tuple[Any, ...]:
+        """The template of an expression for a parameter in this shape, and its operands."""
+        template, operands, tensor = "{}", [term.source], self.value(term.source)
+        if term.offset and term.offset[0] != tensor.dtype:
+            template, operands = "{}.to({})", [*operands, term.offset[0]]
+        if term.offset:
+            template, operands = f"({template} + {{}})", [*operands, term.offset[1]]
+        given = (-1, *tensor.shape[1:]) if term.has_examples else tensor.shape
+        if shape is not None and given != shape:
+            template, operands = f"{template}.reshape({{}})", [*operands, shape]
+        return template, *operands
 
 
 def recognise(module: nn.Module) -> bool | str:
     """Whether it is a DyT on some input; or why it is only nearly one."""
     traces = []
-    for x in _probes(module):
-        traces.append(trace := DyTTrace(type(module), module, x))
+    for arguments in _probes(module):
+        traces.append(trace := DyTTrace(type(module), module, *arguments))
         if trace.refusal is None:
             return True
     forwards = (vars(kind).get("forward") for part in module.modules() for kind in type(part).mro())
@@ -213,13 +263,21 @@ def recognise(module: nn.Module) -> bool | str:
     return str(max(traces, key=lambda trace: len(trace.lines)).refusal)
 
 
-def _probes(module: nn.Module) -> Iterator[Tensor]:
-    """Inputs of each rank, with channels last and first."""
+def _probes(module: nn.Module) -> Iterator[tuple[Tensor, ...]]:
+    """Inputs of each rank, with channels last and first. Further arguments are modulations."""
     if tensors := [*module.parameters(), *module.buffers()]:
         largest = max(tensors, key=Tensor.numel)
         shape = [size for size in largest.shape if size > 1] or [_STAND_IN_WIDTH]
         empty = functools.partial(torch.empty, dtype=largest.dtype, device=largest.device)
+        forward = inspect.unwrap(type(module).forward)
+        required = getattr(getattr(forward, "__code__", None), "co_argcount", 0)
+        others = required - 2 - len(getattr(forward, "__defaults__", None) or ())
         for count in range(_MOST_OTHER_AXES + 1):
-            yield empty(*[2] * count, *shape)
+            ones = [1] * (count - 1)
+            layouts = [(empty(*[2] * count, *shape), empty(2, *ones, *shape))]
             if count > 1:
-                yield empty(2, *shape, *[2] * (count - 1))
+                layouts.append((empty(2, *shape, *[2] * (count - 1)), empty(2, *shape, *ones)))
+            for x, modulation in layouts:
+                yield x, *[modulation] * others
+                if others > 0:
+                    yield x, *[empty(2, *shape)] * others

@@ -25,19 +25,37 @@ class FourLineDyT(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def compiled(module: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Compiles the module for this input, and raises if Inductor's code is scalar or wrong."""
+class ModulatedNorm(nn.Module):
+    """adaLN, as a DiT writes it."""
+
+    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return nn.functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
+
+
+class ModulatedDyT(nn.Module):
+    """The same with DyT, as users write it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return torch.tanh(self.alpha * x) * (1 + scale) + shift
+
+
+def compiled(module: nn.Module, *inputs: Tensor) -> Callable[..., Tensor]:
+    """Compiles the module for these inputs, and raises if Inductor's code is scalar or wrong."""
     metrics = inductor_metrics()
 
     vectorised = metrics.generated_cpp_vec_kernel_count
-    fast: Callable[[Tensor], Tensor] = torch.compile(module, dynamic=False, fullgraph=True)
-    y = fast(x)
+    fast: Callable[..., Tensor] = torch.compile(module, dynamic=False, fullgraph=True)
+    y = fast(*inputs)
     if metrics.generated_cpp_vec_kernel_count == vectorised:
         raise RuntimeError(
             f"torch.compile made no vector code for {type(module).__name__}, so it would be an "
             "unfair peer; check the C++ compiler that Inductor uses"
         )
-    if not torch.allclose(y, module(x), rtol=0.05, atol=0.05):
+    if not torch.allclose(y, module(*inputs), rtol=0.05, atol=0.05):
         raise RuntimeError(
             f"the compiled {type(module).__name__} gives other values than the module. Inductor's "
             "cache may hold code for another instruction set; set TORCHINDUCTOR_CACHE_DIR to an "

@@ -45,7 +45,7 @@ def bench(
         bool,
         typer.Option(
             "--full",
-            help="For the layer: add compiled peers and the fused add; also images and ONNX "
+            help="For the layer: add compiled peers, adaLN and the fused add; also images and ONNX "
             "Runtime, if timm and the extra onnx are installed. Compiling takes minutes.",
         ),
     ] = False,

@@ -40,6 +40,12 @@ CALL_HOOKS = (
     "_backward_hooks",
     "_is_full_backward_hook",
 )
+_GLOBAL_FORWARD_HOOKS = nn.modules.module._global_forward_hooks
+_GLOBAL_FORWARD_PRE_HOOKS = nn.modules.module._global_forward_pre_hooks
+_GLOBAL_BACKWARD_HOOKS = nn.modules.module._global_backward_hooks
+_GLOBAL_BACKWARD_PRE_HOOKS = nn.modules.module._global_backward_pre_hooks
+_MODULE_MEMBERS = vars(nn.Module)
+_MODULE_CALL = nn.Module._wrapped_call_impl  # Tracers put their own in the place of `__call__`.
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
@@ -144,19 +150,28 @@ def forward_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
-def only_runs_forward(module: nn.Module) -> bool:
-    """Whether calling it does nothing but call its class's `forward`."""
-    own, shared = vars(module), nn.modules.module
+def has_no_call_hook(module: nn.Module) -> bool:
+    """Whether `nn.Module.__call__` would do nothing but call its `forward`."""
+    own = module.__dict__
     return not (
         own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
-        or shared._has_any_global_hook()
-        or own.get("_compiled_call_impl")
-        or "forward" in own
-        or type(module).__call__ is not nn.Module.__call__
+        or _GLOBAL_FORWARD_HOOKS
+        or _GLOBAL_FORWARD_PRE_HOOKS
+        or _GLOBAL_BACKWARD_HOOKS
+        or _GLOBAL_BACKWARD_PRE_HOOKS
+        or "_compiled_call_impl" in own
+        or _MODULE_MEMBERS["__call__"] is not _MODULE_CALL
+        or is_tracing()
     )
+
+
+def only_runs_forward(module: nn.Module) -> bool:
+    """Whether calling it does nothing but call its class's `forward`."""
+    is_usual = "forward" not in vars(module) and type(module).__call__ is _MODULE_CALL
+    return is_usual and has_no_call_hook(module)
 
 
 def load_pre_hooks_of(module: nn.Module) -> dict[int, Any]:

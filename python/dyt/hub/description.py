@@ -44,6 +44,7 @@ _LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
     "init_weight": (int, float),
     "init_shift": (int, float, type(None)),
     "alpha_step": (int, float, type(None)),
+    "per_channel": (bool, type(None)),
 }
 
 
@@ -135,6 +136,7 @@ def _describe_layer(layer: DyT) -> dict[str, Any]:
         "init_weight": layer.init_weight,
         "init_shift": layer.init_shift,
         "alpha_step": layer.alpha_step,
+        "per_channel": layer.per_channel,
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from dyt.hub import diffusers_models, peft_adapters, timm_models, transformers_loading
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, library
 from dyt.hub.description import KEY, holds_record, validate
-from dyt.ops.checks import check_squash
+from dyt.ops.checks import checked_squash
 
 # These can name a Hub kernel, or a pickle as the weights file.
 _LOADER_KEY = re.compile(
@@ -62,7 +62,7 @@ def from_pretrained(
         True
     """
     if squash is not None:
-        check_squash(squash)
+        squash = checked_squash(squash)
     download = {name: options[name] for name in DOWNLOAD_OPTIONS if name in options}
     checkpoint = Checkpoint(os.fspath(path), download)
     if adapter := checkpoint.read_json(peft_adapters.CONFIG):

@@ -69,9 +69,9 @@ def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str) 
     layers: dict[nn.Module, Record] = {}
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, module in modules.items():
-        if shapes.get(f"{name}.alpha") not in ((), (1,)) or hasattr(module, "alpha"):
+        if (alpha := shapes.get(f"{name}.alpha")) is None or hasattr(module, "alpha"):
             continue
-        if (norm := recognise(module)) is None:
+        if (norm := recognise(module)) is None or alpha not in ((), (1,), norm.shape):
             continue
         has = {part for part in ("weight", "bias", "shift", "gain") if f"{name}.{part}" in shapes}
         entry = {
@@ -84,6 +84,7 @@ def infer(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], squash: str) 
             "init_alpha": 0.5,
             "init_weight": 2.0 if "gain" in has else 1.0,  # Any but 1 makes room for a gain.
             "init_shift": 0.0 if "shift" in has else None,
+            "per_channel": alpha not in ((), (1,)),
         }
         layers.setdefault(module, entry)["names"].append(name)
     scales = {name: 1.0 for name in modules if f"{name}.{embedding_scale.KEY}" in shapes}
@@ -117,9 +118,9 @@ class Restoration:
             layer = _build(entry, norms[first], nearest_parameter(model, first))
             layers.update(dict.fromkeys(entry["names"], layer))
         swap(model, layers)
-        put_back_calls(model)
         starts = {name: start or None for name, start in record["embedding_scales"].items()}
         self.scales = add_scales(model, starts)
+        put_back_calls(model)
         for entry in record.get("parameter_scales", []):
             place, tokens = Place(entry["reader"], entry["parameter"]), next(iter(starts))
             start, table = entry["start"] or None, model.get_submodule(tokens)
@@ -198,6 +199,7 @@ def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
         channels_first=entry["channels_first"],
         squash=entry["squash"],
         init_shift=entry.get("init_shift"),
+        per_channel=bool(entry.get("per_channel")),
         device=like.device,
         dtype=like.dtype,
     )

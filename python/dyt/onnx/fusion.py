@@ -102,7 +102,7 @@ def _split_bias(node: Any, value: Any) -> tuple[Any, Any] | None:
     """Splits `value` into x + x_bias, if the node can take that bias and is the only reader."""
     if node.attributes["channels_first"].value or len(value.uses()) > 1 or value.is_graph_output():
         return None
-    given = [p.shape for p in node.inputs[2:4] if p.shape != [0]]
+    given = [p.shape for p in node.inputs[1:5] if p.shape not in ([], [0], [1])]
     channels = [value.shape[-1]] if len(value.shape) else None
     addends = _addends(value)
     for x, bias in (addends, addends[::-1]) if addends and channels else ():

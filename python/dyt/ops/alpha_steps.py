@@ -87,7 +87,7 @@ def _remember(optimizer: Optimizer) -> None:
     for layer, share in list(_shares.items()):
         alpha: Any = layer.alpha
         if id(alpha) in held:
-            kinds[alpha.device, alpha.dtype, share].append(local_shard(alpha))
+            kinds[alpha.device, alpha.dtype, share].append(local_shard(alpha).view(-1))
             _holders[layer] = weakref.ref(optimizer)
             _stop_watching(layer)
         elif not alpha.is_leaf:

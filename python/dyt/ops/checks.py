@@ -32,9 +32,13 @@ def _check_tensor(name: str, value: object) -> None:
     check_storage(name, value)
 
 
-def check_squash(squash: str) -> None:
+def checked_squash(squash: str) -> str:
+    """Returns the name that the layer stores. Derf is the published name of the layer with erf."""
+    if squash == "derf":
+        return "erf"
     if squash not in SQUASHES:
         raise ValueError(f"squash must be one of {', '.join(SQUASHES)}, but is {squash!r}")
+    return squash
 
 
 def _check_input(x: Tensor, form: Form) -> None:
@@ -61,12 +65,26 @@ def _dtypes_mix(x: Tensor, parameter: Tensor) -> bool:
     )
 
 
-def _check_parameter(name: str, value: Tensor, x: Tensor, shape: tuple[int, ...] | None) -> None:
+def _check_shape(name: str, value: Tensor, x: Tensor, form: Form) -> None:
+    shape, channels_first, _ = form
+    given = tuple(value.shape)
+    if name in ("alpha", "shift"):
+        if value.numel() != 1 and given != shape:
+            raise ValueError(
+                f"{name} must hold one value or have the shape {shape}, but has the shape {given}"
+            )
+    elif given != shape:
+        ones = (1,) * (x.dim() - 1 - len(shape))
+        example = (*shape, *ones) if channels_first else (*ones, *shape)
+        has_batch = x.dim() > len(shape)
+        if not (has_batch and given[1:] == example and (given[0] == x.shape[0] or given[0] == 1)):
+            other = f", or {(x.shape[0], *example)} for one set an example" if has_batch else ""
+            raise ValueError(f"{name} must have the shape {shape}{other}, but has {given}")
+
+
+def _check_parameter(name: str, value: Tensor, x: Tensor, form: Form) -> None:
     _check_tensor(name, value)
-    if shape is None and value.numel() != 1:
-        raise ValueError(f"{name} must hold one value, but has the shape {tuple(value.shape)}")
-    if shape is not None and tuple(value.shape) != shape:
-        raise ValueError(f"{name} must have the shape {shape}, but has {tuple(value.shape)}")
+    _check_shape(name, value, x, form)
     if value.device != x.device:
         raise ValueError(
             f"x is on the device {x.device}, but {name} is on {value.device}; move one with .to()"
@@ -86,16 +104,12 @@ def check_arguments(
     shift: Tensor | None,
     form: Form,
 ) -> None:
-    shape, _, squash = form
-    check_squash(squash)
+    checked_squash(form[2])
     _check_input(x, form)
-    _check_parameter("alpha", alpha, x, None)
-    if weight is not None:
-        _check_parameter("weight", weight, x, shape)
-    if bias is not None:
-        _check_parameter("bias", bias, x, shape)
-    if shift is not None:
-        _check_parameter("shift", shift, x, None)
+    _check_parameter("alpha", alpha, x, form)
+    for name, value in (("weight", weight), ("bias", bias), ("shift", shift)):
+        if value is not None:
+            _check_parameter(name, value, x, form)
 
 
 def check_residual(x: Tensor, residual: Tensor) -> None:

@@ -1,10 +1,12 @@
 """Compares the CUDA kernels with the formula before the layer relies on them.
 
 A variant is a device, a dtype and a squash. Its trial covers every kernel that it can reach:
-forward, the fused add and backward, channels last and first, with wide accesses and without.
+forward, the fused add and backward, channels last and first, with wide accesses and without, and
+the general form, which has an alpha for each channel and a weight for each example.
 The layer with a shift and the one without share their kernels.
 """
 
+import itertools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -35,7 +37,7 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 def _comparisons(
-    like: Tensor, squash: str, shape: tuple[int, ...], channels_first: bool
+    like: Tensor, squash: str, shape: tuple[int, ...], channels_first: bool, is_general: bool
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each result's name, the kernel's value, and the formula's in float64 on the CPU."""
     generator = torch.Generator().manual_seed(0)
@@ -47,8 +49,12 @@ def _comparisons(
     x, other, weight, bias = draw(*shape), draw(*shape), draw(shape[1]), draw(shape[1])
     # With or without this shift, no eighth takes hardtanh to a corner, where it has no slope.
     alpha, shift = (x.new_tensor([value]) for value in (0.625, 41 / 128))
+    channels = shape[1]
+    if is_general:
+        alpha, shift = alpha * (-1) ** torch.arange(channels, device="cpu"), shift.repeat(channels)
+        weight = draw(shape[0], channels, *[1] * (len(shape) - 2))
     inputs: list[Any] = [x, alpha, weight, bias, shift if channels_first else None]
-    form: Form = ((shape[1],), channels_first, squash)
+    form: Form = ((channels,), channels_first, squash)
     # Between them, the trials have a shift and none, and parameters in x's dtype and in float32.
     dtypes = [like.dtype, *4 * [torch.float32 if channels_first else like.dtype]]
     sent = [t if t is None else t.to(like.device, d) for t, d in zip(inputs, dtypes, strict=True)]
@@ -84,8 +90,8 @@ def _find_fault(like: Tensor, squash: str) -> str:
         torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged),
     ):
         try:
-            for shape, channels_first in _TRIALS:
-                for name, found, right in _comparisons(like, squash, shape, channels_first):
+            for (shape, first), is_general in itertools.product(_TRIALS, (False, True)):
+                for name, found, right in _comparisons(like, squash, shape, first, is_general):
                     if not _agrees(found, right, torch.Size(shape).numel() // right.numel()):
                         return f"{name} disagrees with the formula for the shape {shape}"
         except torch.OutOfMemoryError:

@@ -42,6 +42,24 @@ def _is_for_inductor(u: Tensor) -> bool:
     return is_plain and u.is_cpu and u.dtype == torch.float32
 
 
+def _broadcast(values: Tensor, x: Tensor, channels_first: bool) -> Tensor:
+    """A parameter in the dtype of x, with axes that line up with those of x."""
+    values = values.to(x.dtype)
+    return values[(..., *[None] * (x.dim() - 1 - values.dim()))] if channels_first else values
+
+
+def squash_input(x: Tensor, alpha: Tensor, shift: Tensor | None, channels_first: bool) -> Tensor:
+    """Returns `alpha * x + shift`, in float32 or wider."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def operand(values: Tensor) -> Tensor:
+        if values.numel() == 1:
+            return values.to(x.dtype).reshape(())
+        return _broadcast(values, x, channels_first)
+
+    return x * operand(alpha) if shift is None else x * operand(alpha) + operand(shift)
+
+
 def formula(
     x: Tensor,
     alpha: Tensor,
@@ -54,26 +72,16 @@ def formula(
     # Dynamo cannot read a context variable.
     if not torch.compiler.is_dynamo_compiling() and (other := stand_in.get()):
         return other(x, alpha, weight, bias, shift, form)
-    shape, channels_first, squash = form
-    real = torch.promote_types(x.dtype, torch.float32)
-
-    def per_channel(values: Tensor) -> Tensor:
-        values = values.to(real)
-        if channels_first:
-            return values[(..., *[None] * (x.dim() - 1 - len(shape)))]
-        return values
-
-    u = x.to(real) * alpha.to(real).reshape(())
-    if shift is not None:
-        u = u + shift.to(real).reshape(())
+    _, channels_first, squash = form
+    u = squash_input(x, alpha, shift, channels_first)
     y = (
         fusable_tanh(u, x.dtype)
         if squash == "tanh" and _is_for_inductor(u)
         else SQUASHES[squash](u)
     )
     if weight is not None:
-        y = y * per_channel(weight)
+        y = y * _broadcast(weight, u, channels_first)
     if bias is not None:
-        y = y + per_channel(bias)
+        y = y + _broadcast(bias, u, channels_first)
     # Callers of LayerNorm count on being able to view its output.
     return y.to(x.dtype) if channels_first else y.to(x.dtype).contiguous()

@@ -22,7 +22,7 @@ from dyt.analysis.snapshot import Snapshot
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tensors import tensors_in
 from dyt.hub.record import replace_norms
-from dyt.ops.checks import check_squash
+from dyt.ops.checks import checked_squash
 from dyt.post_training.converter.data import MAX_BATCHES
 from dyt.post_training.converter.front_end import FrontEnd, Memory
 from dyt.post_training.precision import check_dtype, narrowest
@@ -126,7 +126,7 @@ def calibrate(
         'DyT'
     """
     check_model(model)
-    check_squash(squash)
+    squash = checked_squash(squash)
     check_dtype(dtype)
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, but is {method!r}")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dyt._core.activity import Activity
 from dyt.layer import DyT
+from dyt.ops.formula import squash_input
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Saturation:
     """One DyT, over all tokens that are not padding."""
 
     name: str
-    alpha: float
+    alpha: float  # the mean, if there is one for each channel
     tokens: int
     std: float  # of the input
     saturated: float  # the share of elements with |alpha * x + shift| > 2
@@ -25,9 +26,9 @@ class Saturation:
 
 class SaturationMeter:
     def __init__(self, name: str, layer: DyT) -> None:
-        self._name, self._activity = name, Activity()
-        self._alpha = layer.alpha.item()
-        self._shift = 0.0 if layer.shift is None else layer.shift.item()
+        self._name, self._inputs, self._arguments = name, Activity(), Activity()
+        self._alpha = layer.alpha.detach().flatten().cpu()
+        self._shift = None if layer.shift is None else layer.shift.detach().flatten().cpu()
         self.tokens, self._peak = 0, 0.0
 
     def see(self, tokens: Tensor, real: Tensor | None) -> None:
@@ -35,14 +36,16 @@ class SaturationMeter:
         rows = rows if real is None else rows[real]
         if not len(rows):
             return
-        self._activity.add(rows, self._alpha, self._shift)
-        if self._activity.non_finite:
+        self._inputs.add(rows, 1.0, 0.0)
+        if self._inputs.non_finite:
             raise ValueError(
                 f"the input of {self._name} has a NaN or an infinity; check the batches"
             )
-        ends = (abs(self._alpha * end.item() + self._shift) for end in rows.aminmax())
-        self.tokens, self._peak = self.tokens + len(rows), max(self._peak, *ends)
+        arguments = squash_input(rows, self._alpha, self._shift, False)
+        self._arguments.add(arguments, 1.0, 0.0)
+        self.tokens += len(rows)
+        self._peak = max(self._peak, arguments.abs().max().item())
 
     def result(self) -> Saturation:
-        std, saturated = self._activity.std, self._activity.saturated_share
-        return Saturation(self._name, self._alpha, self.tokens, std, saturated, self._peak)
+        alpha, saturated = self._alpha.mean().item(), self._arguments.saturated_share
+        return Saturation(self._name, alpha, self.tokens, self._inputs.std, saturated, self._peak)

@@ -14,7 +14,7 @@ from dyt.analysis.examples import Example, required_inputs
 from dyt.analysis.norms import find_norms
 from dyt.common.tables import printable
 from dyt.layer import DyT
-from dyt.ops.formula import formula
+from dyt.ops.formula import SQUASHES, squash_input
 from dyt.training.monitoring import Monitor
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ def plot_curves(model: nn.Module, example_inputs: Example) -> Figure:
 
 def _bare_output(layer: Any, rows: Tensor) -> Tensor:
     if isinstance(layer, DyT):
-        return formula(rows, layer.alpha, None, None, layer.shift, ((), False, layer.squash))
+        shift = None if layer.shift is None else layer.shift.flatten()
+        return SQUASHES[layer.squash](squash_input(rows, layer.alpha.flatten(), shift, False))
     normalise = nn.functional.layer_norm if layer.kind == "layernorm" else nn.functional.rms_norm
     return normalise(rows, rows.shape[-1:], eps=layer.eps)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,8 +53,12 @@ def adopt(model: nn.Module, example_inputs: Example | None = None) -> Adoption:
 
     A module is taken if its `forward` computes `weight * squash(alpha * x + shift) + bias` and
     nothing else, with tanh, erf or hardtanh, whatever its class and the names of its parameters.
-    It stays the same object, with the same parameters under the same keys, so optimizers and
-    checkpoints go on working. Its own `forward` still gets any call in which it would compute
+    Alpha and the shift may have a value for each channel. The weight and the bias may be further
+    positional arguments, with values for each example as in adaLN. Any of the four may be stored
+    as an offset from a constant, as in `1 + weight`.
+
+    The module stays the same object, with the same parameters under the same keys, so optimizers
+    and checkpoints go on working. Its own `forward` still gets any call in which it would compute
     something else, as on another branch or after an edit.
 
     Args:
@@ -120,10 +125,10 @@ def _judge(model: nn.Module, trial: Trial) -> str | None:
 def _subclass(base: Any) -> Any:
     @functools.wraps(base.forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        is_plain = len(args) == 1 and not kwargs and type(args[0]) in PLAIN_TYPES
+        is_plain = args and not kwargs and type(args[0]) in PLAIN_TYPES
         # A compiler fuses the module's own operations, and has guards of its own.
         if is_plain and not is_dynamo_compiling() and not is_tracing():
-            y = _on_our_kernel(base, module, args[0])
+            y = _on_our_kernel(base, module, args)
             if y is not None:
                 return y
         return base.forward(module, *args, **kwargs)
@@ -143,30 +148,37 @@ def _subclass(base: Any) -> Any:
     return type(base)(base.__name__, (base,), members | naming)
 
 
-def _on_our_kernel(base: Any, module: nn.Module, x: Tensor) -> Tensor | None:
+def _on_our_kernel(base: Any, module: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
     """None for a call in which the module is not known to be a DyT."""
     # This is written for its overhead, which is as much as a small call's arithmetic.
     guards = module.__dict__.get(_GUARDS, ())
-    for guard in guards:
-        if (found := guard(module, x)) is not None:
+    for count, guard in guards:
+        if count == len(args) and (found := guard(module, *args)) is not None:
             break
     else:
         # No guard is ever dropped, so that a checkpoint's second pass goes the way of its first.
         if len(guards) == _MOST_GUARDS:
             return None
-        trace = DyTTrace(base, module, x)
-        module.__dict__[_GUARDS] = (*guards, guard := trace.guard(*trace.result))
-        found = guard(module, x)
+        trace = DyTTrace(base, module, *args)
+        module.__dict__[_GUARDS] = (*guards, (len(args), guard := trace.guard(*trace.result)))
+        found = guard(module, *args)
     if not found:
         return None
-    alpha, weight, bias, shift, form, dtype, is_flat = found
+    alpha, weight, bias, shift, form, dtype = found
     shape, first, _ = form
-    if not is_flat:
-        weight, bias = (each if each is None else each.reshape(shape) for each in (weight, bias))
-    x = x if x.dtype is dtype else x.to(dtype)
+    x = args[0] if args[0].dtype is dtype else args[0].to(dtype)
     # Eager code keeps its input's order in memory, and what follows may count on that.
-    if x.is_contiguous() or (first and x.movedim(1, -1).is_contiguous()):
+    if x.is_contiguous() or _is_in_order(x) or (first and x.movedim(1, -1).is_contiguous()):
         return apply(x, alpha, weight, bias, shift, form)
-    if x.dim() > 2 + len(shape[1:]) and not first and x.transpose(-3, -2).is_contiguous():
-        return apply(x.transpose(-3, -2), alpha, weight, bias, shift, form).transpose(-3, -2)
+    # Attention's heads. A batch axis must stay first, for a weight with values for each example.
+    if x.dim() > 2 + (len(args) > 1) and len(shape) == 1 and not first:
+        heads = x.transpose(-3, -2)
+        if _is_in_order(heads):
+            return apply(heads, alpha, weight, bias, shift, form).transpose(-3, -2)
     return None
+
+
+def _is_in_order(x: Tensor) -> bool:
+    """Whether it is contiguous but for gaps, as a slice of a fused projection is."""
+    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+    return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))

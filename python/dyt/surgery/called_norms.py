@@ -56,12 +56,13 @@ def lift_calls(model: nn.Module) -> None:
 
 
 def put_back_calls(model: nn.Module) -> None:
-    """Each call that got no DyT becomes what it was."""
+    """Each call that got neither a DyT nor a scale becomes what it was."""
     for module in list(model.modules()):
         if base := getattr(type(module), _BASE, None):
             children = children_of(module)
-            for name in [name for name, child in children.items() if isinstance(child, CalledNorm)]:
-                del children[name]
+            for name, child in list(children.items()):
+                if isinstance(child, CalledNorm) and not children_of(child):
+                    del children[name]
             module.__class__ = _subclass(base, frozenset(_sites(base).keys() & children.keys()))
 
 

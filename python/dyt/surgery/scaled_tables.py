@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dyt.analysis.norms import nearest_parameter
 from dyt.common.hooks import EDIT_HOOKS
 from dyt.common.torch_internals import children_of, forward_hooks_of, on_each_assignment
 from dyt.layer import DyT
@@ -24,18 +25,19 @@ _PLACES = "_dyt_scales"
 
 
 def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[EmbeddingScale]:
-    """Multiplies the output of each named table by a learned scalar. Returns the new scales.
+    """Multiplies the output of each named table or norm by a learned scalar. Returns the new ones.
 
     Args:
         starts: The starting values. None stands for what the recipe "auto" gives at the first
             forward pass for the token table: that of `get_input_embeddings`, or else the first.
     """
-    tables = {model.get_submodule(name): start for name, start in starts.items()}
+    tables = {model.get_submodule(name): name for name in starts}
     declared = set(map(_input_table, model.modules())) if None in starts.values() else set()
     tokens, scales = sorted(tables, key=lambda table: table not in declared)[:1], []
-    for table, start in tables.items():
+    for table, name in tables.items():
         if hook_of(table) is None:
-            scale = EmbeddingScale(start, table.get_parameter("weight")).train(table.training)
+            start = starts[name]
+            scale = EmbeddingScale(start, nearest_parameter(model, name)).train(table.training)
             scale.tokens = tokens if start is None else None
             _attach(table, ScaleHook(scale))
             scales.append(scale)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from dyt.analysis.measuring import Pass, amplification, input_sizes, varies
 from dyt.analysis.norms import NOT_RUN, Norm, Survey, survey
 from dyt.analysis.selection import Alpha, Selection, check_alpha, chosen_alpha, select
 from dyt.analysis.snapshot import Snapshot, leaving_no_mark
-from dyt.ops.checks import check_squash
+from dyt.ops.checks import checked_squash
 from dyt.surgery.called_norms import lift_calls
 from dyt.surgery.scaled_parameters import Place
 from dyt.training.calls import CALLS, require_replaceable
@@ -147,7 +148,7 @@ def plan_as_it_is(
 ) -> Plan:
     _check_recipe(recipe)
     check_alpha(alpha)
-    check_squash(squash)
+    checked_squash(squash)
     found = survey(model, example_inputs)
     reasons = _reasons(model, found.norms, include, exclude)
     if not leaves_calls:
@@ -266,15 +267,18 @@ class _Planner:
         weight = norm.weight
         is_free = weight is not None and (weight.is_meta or bool(torch.all(weight == 1)))
         takes_gain = weight is None and self._recipe == "auto"
-        alpha, size, step = self._chosen[norm], 1.0, None
+        alpha, size, step, output = self._chosen[norm], 1.0, None, 1.0
         if alpha is None:
             rms = self._sizes.get(norm.name, 0.0)
             position = self._found.tracer.positions.get(norm.module, 0)
             is_fixed = not (is_free or takes_gain)
             alpha, size = core.start(self._recipe, stream, norm.role, is_fixed, rms, position)
             step = core.alpha_step(stream, norm.role) if self._recipe == "auto" else None
+            # A query or a key starts on the bend of its curve, and is handed on at an rms of 1.
+            if self._recipe == "auto" and not is_fixed and norm.role != "query_key":
+                output = math.prod(core.start("auto", stream, norm.role, False, 1.0, position))
         start, gain = size if is_free else None, size if takes_gain else 1.0
-        return Row(norm.name, norm.kind, norm.role, alpha, start, None, norm, gain, step)
+        return Row(norm.name, norm.kind, norm.role, alpha, start, None, norm, gain, step, output)
 
 
 def _zeroed_layers(model: nn.Module) -> int:

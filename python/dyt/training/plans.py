@@ -25,6 +25,7 @@ class Row:
     norm: Norm = field(repr=False)
     gain: float = 1.0  # the constant that stands in for the weight of a layer that has none
     alpha_step: float | None = None  # as DyT's
+    output: float = 1.0  # the rms that the DyT is started to hand on, where the recipe sets that
 
 
 @dataclass(frozen=True, repr=False)

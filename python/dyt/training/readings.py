@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap
 
-from dyt._core.activity import Activity
+from dyt.analysis.batches import token_rows
+from dyt.analysis.measuring import activity_of
 from dyt.common.tensors import local_shard
 from dyt.layer import DyT
+from dyt.ops.formula import squash_input
 
 # Past this share the layer passes little gradient. Healthy layers stay far below it.
 COLLAPSED_SHARE = 0.5
@@ -20,7 +22,7 @@ _LARGEST_SAMPLE = 1 << 16
 
 @dataclass(frozen=True)
 class Reading:
-    alpha: float
+    alpha: float  # the mean, if there is one for each channel
     std: float
     saturated: float  # the share of inputs with |alpha * x| > 2
     is_finite: bool
@@ -31,21 +33,25 @@ def read(layer: nn.Module, x: Tensor, channels_first: bool = False) -> Reading |
 
     A norm counts as a DyT whose alpha is 1.
     """
-    x, scalars = local_shard(x), [torch.ones(1, device="cpu"), torch.zeros(1, device="cpu")]
+    x, alpha, shift = local_shard(x), torch.ones(1, device="cpu"), None
     if isinstance(layer, DyT):
-        channels_first, scalars[0] = layer.channels_first, local_shard(layer.alpha)
-        scalars[1] = scalars[1] if layer.shift is None else local_shard(layer.shift)
-    if x.is_meta or x.is_nested or x.numel() == 0 or scalars[0].numel() == 0:
+        channels_first, alpha = layer.channels_first, local_shard(layer.alpha)
+        shift = None if layer.shift is None else local_shard(layer.shift)
+    if x.is_meta or x.is_nested or x.numel() == 0 or alpha.numel() == 0:
         return None
     # Whole tokens, so that every channel counts equally: a few channels make the tails.
-    tokens = x.movedim(1, -1) if channels_first else x
+    tokens = token_rows(x, alpha.shape, channels_first)
     rows = tokens.reshape(-1, tokens.shape[-1])
     step = math.ceil(rows.numel() / _LARGEST_SAMPLE)
     while math.gcd(step, len(rows)) > 1:  # or it could meet one position of every sequence
         step += 1
-    sample = rows[::step].to("cpu", torch.float32).contiguous()
-    slope, shift = (float(debug_unwrap(scalar).flatten()[0]) for scalar in scalars)
-    activity = Activity()
-    activity.add(sample, slope, shift)
-    is_finite = activity.non_finite == 0 and math.isfinite(slope)
-    return Reading(slope, activity.std, activity.saturated_share, is_finite)
+    sample = rows[::step].to("cpu", torch.float32)
+    alpha, shift = _on_cpu(alpha), None if shift is None else _on_cpu(shift)
+    inputs, arguments = activity_of(sample), activity_of(squash_input(sample, alpha, shift, False))
+    mean_alpha = float(alpha.mean())
+    is_finite = inputs.non_finite == 0 and math.isfinite(mean_alpha)
+    return Reading(mean_alpha, inputs.std, arguments.saturated_share, is_finite)
+
+
+def _on_cpu(values: Tensor) -> Tensor:
+    return debug_unwrap(values).detach().flatten().cpu()

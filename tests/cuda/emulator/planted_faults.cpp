@@ -26,7 +26,8 @@ void write_a_row(std::int64_t bytes, std::int64_t start) {
                              {},
                              {y.at(start), 8, DYT_FLOAT32},
                              {},
-                             {}};
+                             {},
+                             {sizeof(dyt_form), 0, 0, 1, 0, 0}};
   dyt::cuda::launch(dyt::cuda::kForward, work, {});
 }
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
+import dyt
 from dyt.cli import app
 from dyt.ops import dispatch, node
 
@@ -34,6 +35,15 @@ def test_it_runs_and_gives_the_right_values_and_gradients(home, squash, first, d
     assert "CppNode" in layer(x).grad_fn.name()
     assert_matches(layer, x)
     assert_matches(layer, x.transpose(1, 2))
+
+
+def test_it_takes_an_alpha_for_each_channel_and_the_slices_of_a_modulation(home):
+    x, alpha, both = (torch.randn(s, requires_grad=True) for s in ((3, 5, 8), (8,), (3, 1, 16)))
+    weight, bias = both.chunk(2, dim=-1)
+    y, right = dyt.functional.dyt(x, alpha, weight, bias), weight * torch.tanh(alpha * x) + bias
+    assert "CppNode" in y.grad_fn.name()
+    found, wanted = (torch.autograd.grad(t, [x, alpha, both], x, True) for t in (y, right))
+    torch.testing.assert_close((y, found), (right, wanted))
 
 
 def test_second_derivatives_hold_and_errors_are_the_usual_ones(home):

@@ -44,7 +44,7 @@ def folder(tmp_path):
 def test_the_record_is_written_as_version_4(folder):
     assert json.loads((folder / "config.json").read_text())["dyt"] == {
         "version": 4,
-        "layers": [FINAL_NORM | {"init_shift": None, "alpha_step": None}],
+        "layers": [FINAL_NORM | {"init_shift": None, "alpha_step": None, "per_channel": False}],
         "embedding_scales": VERSION_1["embedding_scales"],
         "parameter_scales": [],
         "added_biases": [],

@@ -255,3 +255,22 @@ assert not {"transformers", "matplotlib", "typer", "rich"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_every_kind_of_hook_sees_a_call(kind, is_global):
+    layer, seen = dyt.DyT(4), []
+    owner, prefix = (torch.nn.modules.module, "module_") if is_global else (layer, "")
+    with getattr(owner, f"register_{prefix}{kind}_hook")(lambda module, *_: seen.append(module)):
+        layer(torch.ones(4, requires_grad=True)).sum().backward()
+    assert seen == [layer]
+
+
+def test_a_call_goes_through_whatever_stands_in_for_the_usual_one(monkeypatch):
+    layer, x, graphs = dyt.DyT(4), torch.ones(4), []
+    layer.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch.allclose(layer(x), dyt.DyT(4)(x=x))
+    assert len(graphs) == 1
+    monkeypatch.setattr(torch.nn.Module, "__call__", lambda *_: "patched")
+    assert dyt.DyT(4)(x) == "patched"

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_oracle import SQUASHES, assert_near, exact, random_layer
 from onnx import TensorProto, helper, numpy_helper
-from onnx_sessions import library, run, session
+from onnx_sessions import library, operators, run, session
+
+import dyt.onnx
 
 ABSENT = torch.zeros(0)
 PORTS = ("x", "alpha", "weight", "bias", "shift", "residual", "x_bias")
@@ -65,11 +67,11 @@ sizes = st.sampled_from([0, 1, 2, 7, 33])
     st.lists(sizes.filter(bool), min_size=1, max_size=2),
     st.lists(sizes, max_size=2),
     st.sampled_from(["DyT", "residual", "x_bias"]),
-    st.tuples(*[st.booleans()] * 5),
+    st.tuples(*[st.booleans()] * 6),
 )
 def test_any_layer_and_shape_gives_the_formula(squash, channels, rest, kind, flags):
     torch.manual_seed(0)
-    first, affine, bias, all_fed, shifted = flags
+    first, affine, bias, all_fed, shifted, per_channel = flags
     layer = random_layer(
         channels,
         squash=squash,
@@ -77,6 +79,7 @@ def test_any_layer_and_shape_gives_the_formula(squash, channels, rest, kind, fla
         elementwise_affine=affine,
         bias=bias,
         init_shift=0.0 if shifted else None,
+        per_channel=per_channel,
     )
     total = 3 * torch.randn([2, *channels, *rest] if first else [*rest, *channels])
     tensors = tensors_of(layer, x=total)
@@ -90,6 +93,35 @@ def test_any_layer_and_shape_gives_the_formula(squash, channels, rest, kind, fla
     y, *sums = compute(tensors, fed, squash=squash, channels_first=int(first))
     assert_near(y, exact(layer, total), scale=4)
     assert [torch.equal(found, total) for found in sums] == [True] * (kind != "DyT")
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_each_example_may_have_its_own_weight_and_bias(first, batch):
+    shape = (batch, 7, 1) if first else (batch, 1, 7)
+    x, weight, bias = torch.randn(3, 7, 7), torch.randn(shape), torch.randn(shape)
+    tensors = {"x": x, "alpha": torch.tensor([0.5]), "weight": weight, "bias": bias}
+    (y,) = compute(tensors, list(tensors), channels_first=int(first))
+    assert_near(y, weight * torch.tanh(0.5 * x.double()) + bias, scale=4)
+
+
+class Modulated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.modulation = random_layer(8, per_channel=True), torch.nn.Linear(8, 16)
+
+    def forward(self, x):
+        scale, shift = self.modulation(x.mean(1, keepdim=True)).chunk(2, dim=-1)
+        return dyt.functional.dyt(self.layer(x + x.sin()), self.layer.alpha, 1 + scale, shift)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_both_forms_are_exported(fused, tmp_path):
+    model, x = Modulated().eval(), torch.randn(5, 4, 8)
+    dyt.onnx.export(model, {"x": torch.randn(2, 3, 8)}, tmp_path / "a.onnx", fused=fused)
+    assert ({"dyt.DyT", "dyt.AddDyT"} <= set(operators(tmp_path / "a.onnx"))) == fused
+    (y,) = run(session(tmp_path / "a.onnx", fused=fused), {"x": x})
+    torch.testing.assert_close(y, model(x))
 
 
 @pytest.mark.parametrize("extras", [(), ("residual",), ("residual", "x_bias")])
@@ -133,7 +165,7 @@ def test_the_runtime_learns_each_output_shape():
 @pytest.mark.parametrize(
     ("shapes", "options", "message"),
     [
-        ({"alpha": (2,)}, {}, r"alpha must hold one value, but has the shape \(2\)"),
+        ({"alpha": (2,)}, {}, r"alpha has the shape \(2\), which must be the last axes of x"),
         ({"alpha": (0,)}, {}, "alpha must hold one value, but is empty"),
         (
             {"weight": (3,)},
@@ -142,8 +174,8 @@ def test_the_runtime_learns_each_output_shape():
         ),
         ({"weight": (1, 2, 4)}, {}, "last axes of x"),
         ({"bias": (4, 1)}, {"channels_first": 1}, "bias has .* the axes after the first"),
-        ({"weight": (4,), "bias": (2, 4)}, {}, r"bias must have the shape of weight, \(4\)"),
-        ({"shift": (2,)}, {}, "shift must hold one value"),
+        ({"weight": (4,), "bias": (3, 4)}, {}, r"bias must have the shape of weight, \(4\)"),
+        ({"weight": (4,), "shift": (2,)}, {}, "shift must hold one value or have the shape of"),
         ({"residual": (1, 4)}, {}, r"residual must have the shape of x, \(2, 4\)"),
         ({"residual": (2, 4), "x_bias": (4,)}, {"channels_first": 1}, "x_bias needs"),
         ({}, {"squash": "relu"}, "squash must be one of tanh, .*but is 'relu'"),

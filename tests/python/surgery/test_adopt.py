@@ -44,6 +44,19 @@ KINDS = {
         {"alpha": (1,), "w": (C,)},
         lambda m, x: m.w * nn.functional.hardtanh(m.alpha * x),
     ),
+    "per channel": (
+        {"alpha": (C,), "s": (1, C), "w": (C,)},
+        lambda m, x: m.w * (m.alpha * x + m.s).tanh(),
+    ),
+    "per channel, image": ({"alpha": (C, 1, 1)}, lambda m, x: (m.alpha * x).tanh()),
+    "offsets": (
+        {"alpha": (1,), "w": (C,)},
+        lambda m, x: (1 + m.w) * ((m.alpha + 0.5) * x).tanh(),
+    ),
+    "offset after a cast": (
+        {"alpha": (C,), "w": (C,)},
+        lambda m, x: ((1.0 + m.w.float()) * (m.alpha * x.float()).tanh()).type_as(x),
+    ),
     "image": (
         {"alpha": (1,), "weight": (C,), "bias": (C,)},
         lambda m, x: (m.alpha * x).tanh() * m.weight[COLUMN] + m.bias[COLUMN],
@@ -51,14 +64,14 @@ KINDS = {
 }
 _AFFINE = {"alpha": (1,), "w": (C,)}
 NEARLY = {
-    "no alpha of one value": ({"alpha": (C,), "w": (C,)}, lambda m, x: m.w * (m.alpha * x).tanh()),
+    "along the channels": ({"alpha": (C, 1), "w": (C,)}, lambda m, x: m.w * (m.alpha * x).tanh()),
     "calls exp": (_AFFINE, lambda m, x: m.w * (m.alpha.exp() * x).tanh()),
     "calls clamp": (_AFFINE, lambda m, x: m.w * (m.alpha * x.clamp(-1e6, 1e6)).tanh()),
     "calls dropout": (
         _AFFINE,
         lambda m, x: m.w * nn.functional.dropout((m.alpha * x).tanh(), 1e-9, m.training),
     ),
-    "values or gradients": (_AFFINE, lambda m, x: (1 + m.w) * (m.alpha * x).tanh()),
+    "values or gradients": (_AFFINE, lambda m, x: m.w * (1 + m.alpha * x).tanh()),
     "calls detach": (_AFFINE, lambda m, x: m.w * (m.alpha.detach() * x).tanh()),
     "are not those": (_AFFINE, lambda m, x: 1.001 * m.w * (m.alpha * x).tanh()),
     "from one call to the next": (
@@ -161,9 +174,47 @@ def test_an_optimizer_a_checkpoint_and_a_hook_from_before_go_on_working(kernel_c
 
 
 def test_queries_keep_their_order_in_memory(kernel_calls):
-    (ours, theirs), q = pair("no bias"), torch.randn(2, 5, 3, C).transpose(1, 2)
-    torch.testing.assert_close(ours(q), theirs(q), check_stride=True)
-    assert kernel_calls
+    (ours, theirs), sliced = pair("no bias"), torch.randn(2, 5, 9, C)[:, :, 3:6]
+    for q in (sliced, sliced.transpose(1, 2), sliced.contiguous().transpose(1, 2)):
+        torch.testing.assert_close(ours(q), theirs(q), check_stride=True)
+    assert len(kernel_calls) == 3
+
+
+MODULATIONS = {
+    "indexed": (lambda t, a, b: t * (1 + a[:, None]) + b.unsqueeze(1), (5, C), (C,)),
+    "with an axis for the tokens": (lambda t, a, b: torch.addcmul(b, t, a), (5, C), (1, C)),
+    "image": (lambda t, a, b: (a + 1).view(-1, C, 1, 1) * t, (C, 2, 3), (C,)),
+}
+
+
+class Modulated(nn.Module):
+    def __init__(self, modulate):
+        super().__init__()
+        self.alpha, self.modulate = nn.Parameter(torch.tensor([0.5])), modulate
+        self.register_buffer("width", torch.zeros(C))
+
+    def forward(self, x, scale, shift):
+        return self.modulate(torch.tanh(self.alpha * x), scale, shift)
+
+
+@pytest.mark.parametrize("name", MODULATIONS)
+def test_a_weight_and_a_bias_for_each_example_stay_on_the_kernel_for_any_batch(name, kernel_calls):
+    modulate, shape, own = MODULATIONS[name]
+    theirs = Modulated(modulate)
+    assert dyt.adopt(ours := copy.deepcopy(theirs)).adopted == ("",)
+    for batch in range(1, 21):
+        x, both = torch.randn(batch, *shape), torch.randn(batch, 2, *own, requires_grad=True)
+        outputs = [module(x, *both.unbind(1)) for module in (ours, theirs)]
+        torch.testing.assert_close(*((y, torch.autograd.grad(y, both, x)) for y in outputs))
+    assert len(kernel_calls) == 20
+
+
+def test_values_for_each_token_are_not_taken_for_those_of_each_example():
+    theirs = Modulated(MODULATIONS["with an axis for the tokens"][0])
+    dyt.adopt(ours := copy.deepcopy(theirs))
+    for shape in ((3, 1, C), (3, C), (3, 3, C), (1, 3, C), (3, 1, 1), (C,), ()):
+        arguments = torch.randn(3, 3, C), torch.randn(shape), torch.randn(shape)
+        torch.testing.assert_close(ours(*arguments), theirs(*arguments))
 
 
 def test_other_arguments_and_a_changed_setting_go_to_its_own_forward():
@@ -377,12 +428,15 @@ def test_a_flag_for_the_layout_stays_on_the_kernel_when_it_is_flipped(kernel_cal
     assert len(kernel_calls) == 3
 
 
-def test_the_module_of_diffusers_is_adopted(kernel_calls):
-    from diffusers.models.autoencoders.autoencoder_same import DynamicTanh
+def test_every_call_in_the_autoencoder_of_diffusers_runs_on_the_kernel(kernel_calls):
+    from diffusers.models.autoencoders.autoencoder_same import TransformerBlock
 
-    dyt.adopt(ours := DynamicTanh(C))
-    torch.testing.assert_close(ours(x := torch.randn(2, 3, C)), torch.tanh(4 * x))
-    assert kernel_calls
+    theirs, x = TransformerBlock(16, dim_heads=8), torch.randn(2, 5, 16)
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    assert len(dyt.adopt(ours := copy.deepcopy(theirs)).adopted) == 4
+    torch.testing.assert_close(ours(x), theirs(x))
+    assert len(kernel_calls) == 6  # two of the stream, two of queries and two of keys
 
 
 def test_a_first_call_in_a_checkpoint_or_a_transform_is_like_any_other():

@@ -300,7 +300,7 @@ class Conversion:
             "minutes": request.minutes,
             "steps": steps,
             "seed": request.seed,
-            "replaced": {name: {"alpha": layer.alpha.item()} for name, layer in layers.items()},
+            "replaced": {name: {"alpha": m.alpha.mean().item()} for name, m in layers.items()},
             "kept": {
                 norm.name: reasons.get(norm.name) or norm.skip_reason or "it was not converted"
                 for norm in norms
