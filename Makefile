@@ -1,4 +1,4 @@
-# Every target but gpu-check sets up what it needs, in .venv/ and build/.
+# Every target but gpu-check and gpu-trial sets up what it needs, in .venv/ and build/.
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
@@ -16,7 +16,7 @@ CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*
 # One CMake build serves the package and the C++ tests.
 BUILD := build/venv
 
-.PHONY: demo native test lint format docs bench sweep gpu-check clean
+.PHONY: demo native test lint format docs bench sweep gpu-check gpu-trial clean
 
 demo: .venv/dyt.stamp
 	.venv/bin/dyt convert distilbert/distilgpt2 -o build/demo --minutes 0 --overwrite
@@ -61,6 +61,10 @@ sweep: .venv/dyt.stamp
 # On a machine with a GPU, with what is installed there and no network. See docs/guides/run-on-a-gpu.md.
 gpu-check:
 	PYTHON=$(PYTHON) tools/gpu-check.sh
+
+# The same, and a GPT-2 of real size: trained against its control, then converted.
+gpu-trial:
+	PYTHON=$(PYTHON) tools/gpu-check.sh build models cases layer sanitize bench
 
 clean:
 	rm -rf .venv build

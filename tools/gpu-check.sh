@@ -1,6 +1,8 @@
 #!/bin/bash
 # Builds dyt for this machine's GPU, tests it there, and times it, with no network.
 # `make gpu-check` calls this. Arguments choose steps: build, cases, layer, sanitize, bench.
+# `make gpu-trial` adds the step models, which trains and converts a GPT-2 beside the tests. That
+# needs the packages of the extra `cli` too.
 #
 # It needs nvcc, compute-sanitizer, CMake, ninja, and a Python (PYTHON chooses it) with PyTorch,
 # Triton, greenlet, pytest, nanobind and apache-tvm-ffi. To bring packages along, put their wheels in
@@ -58,22 +60,49 @@ sanitize() {
 
 bench() { timeout 210 "$python" -m dyt.bench.gpu "$folder/bench.json"; }
 
+# The text is Python's own library, which every machine that can run this has.
+models() {
+  local library
+  library=$("$python" -c 'import sysconfig; print(sysconfig.get_path("stdlib"))') &&
+    cat "$library"/*.py "$library"/{asyncio,email,logging,unittest}/*.py >"$folder/text.txt" &&
+    timeout 150 "$python" studies/recipes/real_size.py "$folder/text.txt" "$folder/gpt2" &&
+    timeout 120 "$python" -m dyt convert "$folder/gpt2" -o "$folder/gpt2-dyt" --overwrite \
+      --data "$folder/text.txt" --device cuda --minutes 0.5
+}
+
 [ $# -gt 0 ] || set -- build cases layer sanitize bench
 for step in "$@"; do
-  if [ "$step" = architecture ] || ! declare -F "$step" >/dev/null; then
-    echo "gpu-check: the steps are build, cases, layer, sanitize and bench, not $step" >&2
+  if [[ ! $step =~ ^(build|models|cases|layer|sanitize|bench)$ ]]; then
+    echo "gpu-check: the steps are build, models, cases, layer, sanitize and bench, not $step" >&2
     exit 2
   fi
 done
 
 # Time on a GPU is scarce, so only a failed build ends the run.
 failed=()
+training=
+finish_models() {
+  [ -n "$training" ] || return 0
+  wait "$training" || failed+=(models)
+  training=
+  cat "$folder/models.log"
+}
 for step in "$@"; do
+  [ "$step" != bench ] || finish_models # Timing needs the card to itself.
   start=$SECONDS
   echo "== $step"
-  if [ "$step" = build ]; then build; else "$step" || failed+=("$step"); fi
+  case $step in
+    build) build ;;
+    models)
+      models >"$folder/models.log" 2>&1 &
+      training=$!
+      continue
+      ;;
+    *) "$step" || failed+=("$step") ;;
+  esac
   echo "== $step took $((SECONDS - start)) s"
 done
+finish_models
 if [ ${#failed[@]} -gt 0 ]; then
   echo "gpu-check: failed: ${failed[*]}" >&2
   exit 1

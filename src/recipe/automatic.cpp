@@ -33,6 +33,9 @@ constexpr double roomy_level = 0.1;
 // where it grows steadily instead, and the curve must bound what it hands on as a norm would.
 constexpr double bounding_level = 0.3;
 
+constexpr double most_lift = 4;
+constexpr double calm_output = 1.4;
+
 constexpr double query_key_level = 0.5;
 constexpr double query_key_weight = 2.4;  // 1 / rms of tanh(0.5 z), for a normal z
 constexpr double faintest_rms = 0.01;
@@ -64,24 +67,35 @@ double branch_share(const Stream& stream) {
 }
 
 // A tied head gives the input token a logit that grows with the width, and any head's first steps
-// grow so too. No norm dilutes them here. Alpha takes the cut, since it can soon grow back.
-double head_share(const Stream& stream) {
+// grow so too. No norm dilutes them here, so a wide model starts its stream and its head smaller.
+double width_share(const Stream& stream) {
   if (!stream.reads_tokens || stream.embedding_rms >= large_embedding_rms) return 1;
   return std::min(512 / static_cast<double>(stream.width), 1.0);
 }
+
+// The rms of the embeddings. At 1 they would drown what a wide model's branches add.
+double first_rms(const Stream& stream) { return std::max(width_share(stream), least_rms); }
+
+// The weight takes this cut. With a smaller alpha beside a large weight, the head learns too
+// slowly.
+double head_output(const Stream& stream) { return 1.2 * std::sqrt(width_share(stream)); }
 
 // A norm lifts the faint tokens of a picture or a sound, a class token above all, far more than
 // the mean one. A larger output stands in for that. It falls with the width as the next layer's
 // gain rises, or attention would start sharp.
 double lift(const Stream& stream) {
-  return std::clamp(32 / std::sqrt(static_cast<double>(stream.width)), 1.0, 4.0);
+  return std::clamp(32 / std::sqrt(static_cast<double>(stream.width)), 1.0, most_lift);
 }
 
 // It also enlarges each branch's first steps. Those pull partly one way, and would saturate a
 // deep stream, so the branches share it. A share of 1 / depth would slow their learning too much.
+// A wide model's branches learn too slowly on their share of its smaller lift, so they get as much
+// as a narrow model's, up to the most that keeps their first steps calm.
 double branch_output(const Stream& stream) {
   const double share = 2 / std::max(static_cast<double>(stream.depth), 2.0);
-  return std::max(lift(stream) * std::pow(share, 0.75), std::sqrt(share));
+  const double part = std::pow(share, 0.75);
+  const double calm = std::max(lift(stream) * part, calm_output);
+  return std::max(std::min(most_lift * part, calm), std::sqrt(share));
 }
 
 double final_output(const Stream& stream) {
@@ -118,7 +132,7 @@ double estimated_rms(const Stream& stream, const Site& site) {
   const double gain = layer_gain(stream);
   const double plain = 0.75 * std::pow(gain, 4);
   if (site.role == Role::post_norm) return std::sqrt(1 + plain);
-  const double first = stream.reads_tokens ? 1 : usual_signal_rms;
+  const double first = stream.reads_tokens ? first_rms(stream) : usual_signal_rms;
   const double added = stream.reads_tokens ? plain * std::max(gain * gain, 1.0) : plain;
   return std::sqrt(first * first + added * static_cast<double>(site.position));
 }
@@ -129,7 +143,7 @@ Choice automatic_choice(const Stream& stream) {
   if (stream.reads_tokens) {
     return {Recipe::llm,
             "the input is a sequence of tokens. The published values can collapse, so the layers "
-            "start with a smaller alpha and a larger weight, and the embeddings at rms 1"};
+            "start with a smaller alpha and a larger weight, and the embeddings are scaled up"};
   }
   return {Recipe::vision,
           "the input is not a sequence of tokens. The published values learn slowly, so alpha "
@@ -153,10 +167,11 @@ Start automatic_start(const Stream& stream, const Site& site) {
     // A stream of tokens grows to the same size however small it starts.
     const bool opens = opens_branch(site.role);
     const double expected = std::max(rms, opens || carries_stream(site.role) ? 1 : growth(stream));
-    const double output = site.role == Role::final ? 1.2 : opens ? branch_share(stream) : 1;
+    const double output = site.role == Role::final ? head_output(stream)
+                          : opens                  ? branch_share(stream)
+                                                   : 1;
     const double level = token_level(stream, opens);
-    const double share = site.role == Role::final ? head_share(stream) : 1;
-    return {share * level / expected, output * (expected / rms / level)};
+    return {level / expected, output * (expected / rms / level)};
   }
   const Aim aim = signal_aim(stream, site.role);
   return {aim.level / rms, aim.output / aim.level};
@@ -164,7 +179,8 @@ Start automatic_start(const Stream& stream, const Site& site) {
 
 double automatic_scale(const Stream& stream) {
   const double rms = stream.embedding_rms > 0 ? stream.embedding_rms : usual_weight_rms;
-  return stream.reads_tokens && rms < large_embedding_rms ? std::min(1 / rms, 1e4) : 1;
+  if (!stream.reads_tokens || rms >= large_embedding_rms) return 1;
+  return std::clamp(first_rms(stream) / rms, 1.0, 1e4);
 }
 
 // Adam moves each value by about its rate, which could turn a small alpha round. All of a stream's
@@ -174,10 +190,7 @@ double automatic_alpha_step(const Stream& stream, Role role) {
   // With zeroed branches, alpha would shrink until the curve is straight and bounds nothing.
   if (stream.zeroed_branches) return slow;
   const double step = std::max(most / (growth(stream) * growth(stream)), slow);
-  const bool grows_back = role == Role::final && head_share(stream) < 1;
-  if (!stream.reads_tokens || grows_back || !(opens_branch(role) || role == Role::final)) {
-    return step;
-  }
+  if (!stream.reads_tokens || !(opens_branch(role) || role == Role::final)) return step;
   // A shallow language model survives a high rate by shrinking its alphas. A deep one's curves
   // bound it, and it would shrink the alpha of each branch that is of no use yet, for good.
   const double bounded = (token_level(stream, true) - roomy_level) / (bounding_level - roomy_level);

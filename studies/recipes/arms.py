@@ -8,18 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 import dyt
-from dyt.surgery.scaled_tables import add_scales
 
 Arm = Callable[[nn.Module, dict[str, Any]], object]
 
 
 def _norm(model: nn.Module, example: dict[str, Any]) -> None:
     """The model as its library made it."""
-
-
-def _scaled_norm(model: nn.Module, example: dict[str, Any]) -> None:
-    """The norms stay, beside auto's embedding scale, which may help a norm too."""
-    add_scales(model, dyt.plan(model, example).embedding_scales)
 
 
 def _converted(**options: Any) -> Arm:
@@ -60,10 +54,9 @@ def _identity(model: nn.Module, example: dict[str, Any]) -> None:
 
 ARMS: dict[str, Arm] = {
     "norm": _norm,
-    "norm, scaled embeddings": _scaled_norm,
-    **{name: _converted(recipe=name) for name in ("auto", "vision", "llm", "llm-low-attention")},
+    "control": dyt.control,
+    **{name: _converted(recipe=name) for name in ("auto", "vision", "llm")},
     "auto, no example": _no_example,
-    "one global alpha": _converted(recipe="llm", alpha=0.5),
     "alpha fixed": _fixed_alpha,
     "scalars fixed": _fixed_scalars,
     **{name: _converted(squash=name) for name in ("erf", "hardtanh", "sigmoid", "isru")},

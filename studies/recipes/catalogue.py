@@ -37,8 +37,8 @@ class Study:
 
 
 _FASHION = "Fashion-MNIST"
-_VISION = ("norm", "vision", "auto")
-_LANGUAGE = ("norm", "llm", "auto", "norm, scaled embeddings")
+_VISION = ("norm", "vision", "auto", "control")
+_LANGUAGE = ("norm", "llm", "auto", "control")
 _ACCURACY = Measure("accuracy, %", 2, higher_is_better=True)
 _NATS = Measure("nats a byte", 3)
 _LLAMA = Setting(text, NextByte(), architectures.llama, batch=16, steps=600, rate=4e-3)
@@ -58,15 +58,8 @@ FAMILIES = {
         (*_VISION, "auto, no example"),
         _ACCURACY,
     ),
-    "llama": Study("LLaMA", "Tiny Shakespeare", _LLAMA, _LANGUAGE, _NATS, (0.5, 2.0)),
-    "gpt2": Study(
-        "GPT-2",
-        "WikiText-2",
-        Setting(text, NextByte(), architectures.gpt2, 16, 600, 4e-3),
-        _LANGUAGE,
-        _NATS,
-        (0.5, 2.0),
-    ),
+    "llama": Study("LLaMA", "GCIDE", _LLAMA, _LANGUAGE, _NATS),
+    "gpt2": Study("GPT-2", "GCIDE", replace(_LLAMA, build=architectures.gpt2), _LANGUAGE, _NATS),
     "dit": Study(
         "DiT",
         _FASHION,
@@ -85,33 +78,32 @@ FAMILIES = {
         "ResNet",
         _FASHION,
         Setting(fashion_mnist, Classifying("x"), architectures.resnet, 64, 600, 2e-3),
-        _VISION,
+        _VISION[:3],  # The control leaves BatchNorm as it is.
         _ACCURACY,
     ),
 }
 
 
-def _contest(title: str, setting: Setting, *more_arms: str) -> Study:
-    """DyT against the norms, with and without the embedding scale, each at three rates."""
-    if setting.read is text:
-        arms = ("auto", "norm", "norm, scaled embeddings", *more_arms)
-        return Study(title, "GCIDE", setting, arms, _NATS, (1 / 3, 3.0), seeds=(1,))
-    return Study(title, _FASHION, setting, ("auto", "norm"), _ACCURACY, (1 / 3, 3.0), seeds=(1,))
+def _contest(
+    title: str, setting: Setting, *more_arms: str, rates: tuple[float, ...] = (1 / 3, 3.0)
+) -> Study:
+    """DyT against the model as it is and against its control, each at several rates."""
+    data, measure = ("GCIDE", _NATS) if setting.read is text else (_FASHION, _ACCURACY)
+    return Study(
+        title, data, setting, ("auto", "norm", "control", *more_arms), measure, rates, (1,)
+    )
 
 
-def _wide(build: Callable[[int, int], nn.Module], width: int) -> Setting:
-    """One block. Under Adam the best rate falls as 1 / width."""
-    steps = {512: 100, 1024: 50, 2048: 24}[width]
-    return Setting(text, NextByte(), build, 4, steps, 0.512 / width, width, 1, tested=32)
+def _wide(build: Callable[[int, int], nn.Module], width: int, batch: int, steps: int) -> Setting:
+    """Two blocks. Under Adam the best rate falls as 1 / width."""
+    rate = float(f"{0.512 / width:.2g}")
+    return Setting(text, NextByte(), build, batch, steps, rate, width, 2, tested=256, autocast=True)
 
 
 _DEEP = Setting(text, NextByte(), architectures.llama, 16, 250, 6e-3, 32, 12, tested=256)
 CONTESTS = {
-    **{
-        f"{build.__name__}-{width}": _contest(title, _wide(build, width))
-        for title, build in (("LLaMA", architectures.llama), ("GPT-2", architectures.gpt2))
-        for width in (512, 1024, 2048)
-    },
+    "llama-2048": _contest("LLaMA", _wide(architectures.llama, 2048, 4, 200), rates=(0.5,)),
+    "gpt2-1088": _contest("GPT-2", _wide(architectures.gpt2, 1088, 6, 300), rates=(0.5,)),
     "deep": _contest("LLaMA", _DEEP, "scalars fixed"),
     "t5": _contest("T5", replace(_DEEP, task=Continuing(), build=architectures.t5, steps=120)),
     "muon": _contest(
@@ -120,9 +112,16 @@ CONTESTS = {
     ),
     "vit-768": _contest(
         "ViT",
-        Setting(
-            fashion_mnist, Classifying("x"), architectures.vit, 16, 120, 6e-4, 768, 1, tested=1000
+        replace(
+            FAMILIES["vit"].setting,
+            batch=32,
+            steps=300,
+            rate=3e-4,
+            width=768,
+            depth=2,
+            autocast=True,
         ),
+        rates=(0.5,),
     ),
     "convnext-t": _contest(
         "ConvNeXt-T",
@@ -143,27 +142,16 @@ LONG = Study(
     "LLaMA",
     "GCIDE",
     replace(_DEEP, steps=3300, tested=1024),
-    ("auto", "norm, scaled embeddings"),
+    ("auto", "control"),
     _NATS,
     seeds=(1,),
     own_rates=(1.0, 3.0),
 )
-STARTS = ("norm", "one global alpha", "llm", "llm-low-attention", "auto")
-STUDIES = (
-    FAMILIES
-    | CONTESTS
-    | {
-        "long": LONG,
-        "low-rate": Study("LLaMA", "Tiny Shakespeare", replace(_LLAMA, rate=5e-4), STARTS, _NATS),
-        "ablations": Study(
-            "LLaMA",
-            "Tiny Shakespeare",
-            _LLAMA,
-            (
-                *("erf", "hardtanh", "sigmoid", "isru", "identity"),
-                *("alpha fixed", "one global alpha", "llm-low-attention"),
-            ),
-            _NATS,
-        ),
-    }
+ABLATIONS = Study(
+    "LLaMA",
+    "GCIDE",
+    _LLAMA,
+    ("erf", "hardtanh", "sigmoid", "isru", "identity", "alpha fixed"),
+    _NATS,
 )
+STUDIES = FAMILIES | CONTESTS | {"long": LONG, "ablations": ABLATIONS}

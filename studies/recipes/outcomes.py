@@ -62,9 +62,9 @@ class Outcome:
             raise ValueError(f"{self.study.title} has no run of {arm!r} yet; finish its study")
         return Group(found)
 
-    def rivals(self, factor: float = 1.0) -> list[Group]:
+    def rivals(self) -> list[Group]:
         """The norm, the published recipe and auto."""
-        return [self.group(arm, factor) for arm in self.study.arms[:3]]
+        return [self.group(arm) for arm in self.study.arms[:3]]
 
 
 def load(folder: Path) -> dict[str, Outcome]:

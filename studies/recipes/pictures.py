@@ -14,18 +14,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from outcomes import Outcome
 from PIL import Image
-from records import Record
 
 from dyt.report.figures import png
 
 _RIVALS = {"norm": "#444444", "published": "#d9731a", "auto": "#1f6fc4"}
 
 
-def draw(outcomes: dict[str, Outcome], sizes: list[Record], folder: Path) -> None:
+def draw(outcomes: dict[str, Outcome], folder: Path) -> None:
     figures = {
         "training-curves": _losses(outcomes),
         "alpha-and-std": _alphas(outcomes),
-        "scaling": _scaling(sizes),
         "long-run": _gap(outcomes["long"]),
         "dit-samples": _samples(outcomes["dit"]),
     }
@@ -81,28 +79,6 @@ def _alphas(outcomes: dict[str, Outcome]) -> Figure:
             _logarithmic(axes)
         column[-1].set_xlabel("step")
     grid[0, 0].legend()
-    return figure
-
-
-def _scaling(runs: list[Record]) -> Figure:
-    """A line through each model's median layer, in a band from its least to its greatest."""
-    figure = Figure(figsize=(11, 5), layout="constrained")
-    titles = {"level": "rms of alpha * x", "saturated": "saturated share", "update": "update"}
-    grid = figure.subplots(2, len(titles), sharey="col")
-    for row, size in zip(grid, ("width", "depth"), strict=True):
-        series = [run for run in runs if (run["depth"] == 1) == (size == "width")]
-        for axes, (key, title) in zip(row, titles.items(), strict=True):
-            for model in dict.fromkeys(run["model"] for run in series):
-                own = [run for run in series if run["model"] == model]
-                x, layers = [run[size] for run in own], [run[key] for run in own]
-                axes.plot(x, [np.median(each) for each in layers], "o-", ms=3, label=model)
-                axes.fill_between(x, [*map(min, layers)], [*map(max, layers)], alpha=0.15)
-            axes.set(xscale="log", xlabel=size, title=title)
-            axes.set_yscale("linear" if key == "saturated" else "log")
-            ticks = sorted({run[size] for run in series})
-            axes.set_xticks(ticks, map(str, ticks))
-            axes.minorticks_off()
-    grid[0, 0].legend(fontsize=8)
     return figure
 
 

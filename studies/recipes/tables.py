@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pictures
 import records
-import scaling
-from catalogue import CONTESTS, FAMILIES, STARTS
+from catalogue import CONTESTS, FAMILIES
 from outcomes import Outcome, load
 
 from dyt.common.files import write_text
 from dyt.common.tables import Table, with_blocks
 
 _PAGE = Path(__file__).resolve().parents[2] / "docs/measurements/training.md"
+_WITH_NORMS = ("norm", "control")
 # ViT-B's top-1 accuracy in the papers, where LayerNorm has 82.3.
 _SQUASHES = {
     "auto": ("tanh", "82.5"),
@@ -34,54 +34,22 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return Table(head, list(rows)).markdown()
 
 
-def cell(outcome: Outcome, arm: str, factor: float = 1.0) -> str:
-    group, digits = outcome.group(arm, factor), outcome.study.measure.digits
+def cell(outcome: Outcome, arm: str) -> str:
+    group, digits = outcome.group(arm), outcome.study.measure.digits
     text = f"{group.overflowed} overflowed" if group.overflowed else f"{group.mean:.{digits}f}"
     if math.isfinite(group.deviation):
         text += f" ± {group.deviation:.{digits}f}"
     return text + (f", {group.saturated} saturated" if group.saturated else "")
 
 
-def rival_cells(outcome: Outcome, factor: float = 1.0) -> list[str]:
-    return [cell(outcome, arm, factor) for arm in outcome.study.arms[:3]]
-
-
 def families(outcomes: dict[str, Outcome]) -> str:
-    rows = (
-        [
-            outcome.study.title,
-            outcome.study.data,
-            outcome.study.measure.name,
-            *rival_cells(outcome),
-        ]
-        for name, outcome in outcomes.items()
-        if name in FAMILIES
-    )
-    return table(["model", "data", "measure", "norm", "published", "`auto`"], rows)
-
-
-def rates(outcomes: dict[str, Outcome]) -> str:
-    rows = (
-        [
-            outcome.study.title,
-            f"{outcome.header['setting']['rate'] * factor:g}",
-            *rival_cells(outcome, factor),
-        ]
-        for outcome in outcomes.values()
-        if outcome.study.other_rates and outcome.study in FAMILIES.values()
-        for factor in sorted([1.0, *outcome.study.other_rates])
-    )
-    return table(["model", "rate", "norm", "published", "`auto`"], rows)
-
-
-def controls(outcomes: dict[str, Outcome]) -> str:
-    rows = (
-        [outcome.study.title, arm, cell(outcome, arm)]
-        for name, outcome in outcomes.items()
-        if name in FAMILIES
-        for arm in outcome.study.arms[3:]
-    )
-    return table(["model", "arm", "result"], rows)
+    rows = []
+    for outcome in (outcomes[name] for name in FAMILIES):
+        study = outcome.study
+        norm, published, auto = (cell(outcome, arm) for arm in study.arms[:3])
+        control = cell(outcome, "control") if "control" in study.arms else ""
+        rows.append([study.title, study.measure.name, norm, control, published, auto])
+    return table(["model", "measure", "norm", "`dyt.control`", "published", "`auto`"], rows)
 
 
 def _best(outcome: Outcome, arms: Sequence[str]) -> float:
@@ -96,11 +64,11 @@ def contests(outcomes: dict[str, Outcome]) -> str:
     for name in (*CONTESTS, "long"):
         outcome = outcomes[name]
         measure, sizes = outcome.study.measure, outcome.header["setting"]
-        control = _best(outcome, [arm for arm in outcome.study.arms if arm.startswith("norm")])
+        control = _best(outcome, _WITH_NORMS)
         rates = sorted(factor for arm, factor in outcome.study.runs() if arm == "auto")
         groups = [outcome.group("auto", factor) for factor in rates]
         collapsed = sum(group.saturated + group.overflowed for group in groups)
-        for arm in (arm for arm in outcome.study.arms if not arm.startswith("norm")):
+        for arm in (arm for arm in outcome.study.arms if arm not in _WITH_NORMS):
             ours = _best(outcome, [arm])
             rows.append(
                 [
@@ -125,13 +93,6 @@ def squashes(outcomes: dict[str, Outcome]) -> str:
     return table(["layer", "nats a byte", "published for ViT-B, top-1"], rows)
 
 
-def recipes(outcomes: dict[str, Outcome]) -> str:
-    low = outcomes["low-rate"]
-    rows = ([arm, _ablation(outcomes, arm), cell(low, arm)] for arm in STARTS)
-    both = (outcome.header["setting"]["rate"] for outcome in (outcomes["llama"], low))
-    return table(["start", *(f"nats a byte at rate {rate:g}" for rate in both)], rows)
-
-
 def settings(outcomes: dict[str, Outcome]) -> str:
     sizes = ("width", "depth", "batch", "steps", "rate")
     rows = (
@@ -150,7 +111,7 @@ def settings(outcomes: dict[str, Outcome]) -> str:
 
 
 def rewritten(page: str, outcomes: dict[str, Outcome]) -> str:
-    makers = (contests, families, rates, controls, squashes, recipes, settings)
+    makers = (contests, families, squashes, settings)
     return with_blocks(page, {make.__name__: make(outcomes) for make in makers})
 
 
@@ -162,8 +123,7 @@ def main() -> None:
     try:
         outcomes = load(arguments.results)
         page = rewritten(arguments.page.read_text("utf-8"), outcomes)
-        _, sizes = records.read(arguments.results / scaling.FILE)
-        pictures.draw(outcomes, sizes, arguments.page.parents[1] / "images")
+        pictures.draw(outcomes, arguments.page.parents[1] / "images")
         write_text(arguments.page, page)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")

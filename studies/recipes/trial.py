@@ -62,6 +62,7 @@ class Setting:
     device: str = "cpu"
     optimizers: Callable[[nn.Module, float], list[Optimizer]] = adamw
     tested: int | None = None  # examples, in place of the task's own number
+    autocast: bool = False  # to bfloat16, as wide models are trained
 
 
 class Trial:
@@ -125,7 +126,8 @@ class Trial:
                 optimizer.zero_grad()
 
     def forward(self, inputs: dict[str, Any]) -> Tensor:
-        return tensors_in(self.model(**inputs))[0]
+        with torch.autocast(self._setting.device, torch.bfloat16, self._setting.autocast):
+            return tensors_in(self.model(**inputs))[0].float()
 
     @contextlib.contextmanager
     def _monitored(self, every: int) -> Iterator[Callable[[], dict[str, float]]]:

@@ -106,8 +106,8 @@ TEST(Recipe, AutoHasNoStepAtAnyWidth) {
               dyt::starting_values(Recipe::automatic, {width - 1, 24, reads_tokens}, site);
           ASSERT_NEAR(here.alpha / below.alpha, 1, 0.02) << width;
           ASSERT_NEAR(here.weight / below.weight, 1, 0.02) << width;
-          ASSERT_EQ(dyt::stream_scale(Recipe::automatic, stream),
-                    dyt::stream_scale(Recipe::automatic, next));
+          ASSERT_NEAR(dyt::stream_scale(Recipe::automatic, stream),
+                      dyt::stream_scale(Recipe::automatic, next), 0.1);
         }
       }
     }
@@ -168,23 +168,39 @@ TEST(Recipe, AutoLiftsANarrowModelsPicturesOnlyWhileItIsShallow) {
   }
 }
 
+TEST(Recipe, AutoGivesAWideModelsBranchesANarrowOnesOutputUpToALimit) {
+  for (const auto& [depth, output] : {std::pair{2, 1.4}, {4, 1.4}, {32, 0.5}}) {
+    const dyt::Site site{.role = Role::attention, .input_rms = 1};
+    const auto start = dyt::starting_values(Recipe::automatic, {1024, depth, false}, site);
+    EXPECT_NEAR(start.alpha * start.weight, output, 1e-9);
+  }
+}
+
+TEST(Recipe, AutoStartsAWideModelsEmbeddingsSmaller) {
+  for (const auto& [width, rms] : {std::pair{512, 1.0}, {1024, 0.5}, {2048, 0.25}, {8192, 0.25}}) {
+    const dyt::Stream stream{.width = width, .reads_tokens = true, .embedding_rms = 0.02};
+    EXPECT_NEAR(0.02 * dyt::stream_scale(Recipe::automatic, stream), rms, 1e-9);
+  }
+}
+
 TEST(Recipe, AutoLetsAlphaMoveLessInADeeperStream) {
   for (const auto& [depth, share] : {std::pair{2, 0.1}, {8, 0.1}, {32, 0.025}, {400, 0.005}}) {
     EXPECT_NEAR(dyt::alpha_step({256, depth, false}, {Role::attention}), share, 1e-9);
   }
 }
 
-TEST(Recipe, AutoHoldsADeepLanguageModelsAlphasButLetsAWideHeadsGrowBack) {
+TEST(Recipe, AutoHoldsADeepLanguageModelsAlphas) {
   EXPECT_NEAR(dyt::alpha_step({256, 8, true}, {Role::feed_forward}), 0.1, 1e-9);
   EXPECT_NEAR(dyt::alpha_step({256, 24, true}, {Role::feed_forward}), 1e-4, 1e-9);
   EXPECT_NEAR(dyt::alpha_step({256, 32, true}, {Role::final}), 1e-4, 1e-9);
-  EXPECT_NEAR(dyt::alpha_step({4096, 32, true}, {Role::final}), 0.025, 1e-9);
+  EXPECT_NEAR(dyt::alpha_step({4096, 32, true}, {Role::final}), 1e-4, 1e-9);
 }
 
 TEST(Recipe, AutoStartsAWideLanguageModelWithSmallLogits) {
-  for (const auto& [width, output] : {std::pair{64, 1.2}, {512, 1.2}, {2048, 0.3}}) {
+  for (const auto& [width, output] : {std::pair{64, 1.2}, {512, 1.2}, {2048, 0.6}}) {
     const dyt::Site site{.role = Role::final, .input_rms = 1};
     const auto start = dyt::starting_values(Recipe::automatic, {width, 2, true}, site);
+    EXPECT_EQ(start.alpha, 0.1);
     EXPECT_NEAR(start.alpha * start.weight, output, 1e-9);
   }
 }

@@ -12,7 +12,7 @@ from dyt.common import timing
 
 # Commands that CI cannot run. Their targets, scripts and options must still exist.
 NOT_RUN = {
-    r"make gpu-check\b": "needs an NVIDIA GPU",
+    r"make gpu-(check|trial)\b": "needs an NVIDIA GPU",
     r"tools/gpu-check\.sh\b": "needs an NVIDIA GPU",
     r"python studies/int8/(score|speed|page)": "tests/python/studies runs it, on a tiny model",
     r"examples/ggml/run\.sh\b": "tests/engine runs it, on folders of its own",
@@ -36,7 +36,6 @@ ARGUMENTS = {
     "studies/conversion/measure.py": "--results tiny",
     "studies/conversion/probe_cost.py": "--batches 1 --rounds 1",
     "studies/recipes/run.py": "--results tiny --width 16 --steps 2 --seeds 1",
-    "studies/recipes/scaling.py": "--results tiny --largest 128",
 }
 
 
@@ -74,9 +73,10 @@ def shrink_benchmarks(patch):
     patch.setattr(timing, "_BATCH_SECONDS", 1e-9)
     patch.setattr(layers, "SHAPES", ((2, 8), (128, 800)))
     patch.setattr(layers, "IMAGES", ((1, 8, 4, 4),))
+    patch.setattr(layers, "MODULATED", ((2, 3, 8),))
     patch.setattr(layers, "ROUNDS", 2)
     patch.setattr(models, "ROUNDS", 2)
-    patch.setattr(peers, "compiled", lambda module, x: module)
+    patch.setattr(peers, "compiled", lambda module, *inputs: module)
     patch.setattr(torch, "compile", lambda module, **options: module)
 
 

@@ -60,37 +60,48 @@ def data(tmp_path_factory):
 
 def test_each_kind_of_study_goes_from_its_command_into_the_page(data, tmp_path):
     paths = dict.fromkeys(["vit", "convnext", "convnext-t", "resnet", "dit"], data)
-    paths |= dict.fromkeys(["llama-512", "gpt2-512", "t5", "muon", "ablations"], data / "text.txt")
+    paths |= dict.fromkeys(
+        ["llama-2048", "gpt2-1088", "t5", "muon", "ablations"], data / "text.txt"
+    )
     shutil.copytree(ROOT / "studies/recipes/results", tmp_path, dirs_exist_ok=True)
     for study, path in (paths | {"wav2vec2": data / "digits"}).items():
         (tmp_path / f"{study}.jsonl").unlink()
         depth = [] if study == "resnet" else ["--depth", 2 if "convnext" in study else 1]
         script("run", study, "--data", path, "--results", tmp_path, *TINY, *depth)
-    (tmp_path / "scaling.jsonl").unlink()
-    both = ["--text", data / "text.txt", "--pictures", data, "--results", tmp_path]
-    script("scaling", *both, "--largest", 256)
-    assert {len(run["level"]) for run in runs_in(tmp_path / "scaling.jsonl")} == {3, 5}
     (tmp_path / "pages").mkdir()
     page = shutil.copy(ROOT / "docs/measurements/training.md", tmp_path / "pages")
     script("tables", "--results", tmp_path, "--page", page)
 
     scores = {run["arm"]: run["score"] for run in runs_in(tmp_path / "dit.jsonl")}
-    row = "| {norm:.4f} | {vision:.4f} | {auto:.4f} |".format(**scores)
+    row = "| {norm:.4f} | {control:.4f} | {vision:.4f} | {auto:.4f} |".format(**scores)
     assert row in Path(page).read_text("utf-8")
     assert len({run["score"] for run in runs_in(tmp_path / "ablations.jsonl")}) >= 6
-    assert len(list(tmp_path.glob("images/*.png"))) == 5
+    assert len(list(tmp_path.glob("images/*.png"))) == 4
+
+
+def test_the_model_of_the_gpus_trial_is_saved_with_a_tokenizer_of_its_bytes(data, tmp_path, capsys):
+    import transformers
+
+    sizes = ["--width", 16, "--depth", 1, "--steps", 2, "--device", "cpu"]
+    script("real_size", data / "text.txt", tmp_path, *sizes)
+    assert capsys.readouterr().out.count("nats a byte") == 3
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(TEXT[:20]) == [
+        *TEXT[:20].encode()
+    ]
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).config.n_embd == 16
 
 
 def test_a_study_resumes_and_repeats_only_what_is_missing_or_stale(data, tmp_path):
     command = ["vit", "--data", data, "--results", tmp_path, *TINY]
     script("run", *command)
     path = tmp_path / "vit.jsonl"
-    header, (auto, norm, vision) = path.read_text().splitlines()[0], runs_in(path)
+    header, (auto, control, norm, vision) = path.read_text().splitlines()[0], runs_in(path)
     stale = auto | {"score": -1, "start": {name: [9, 9] for name in auto["start"]}}
     path.write_text("\r\n".join([header, json.dumps(stale), json.dumps(norm | {"score": -1})]))
     script("run", *command)
-    assert [run["losses"] for run in runs_in(path)] == [r["losses"] for r in (auto, norm, vision)]
-    assert [run["score"] for run in runs_in(path)] == [auto["score"], -1, vision["score"]]
+    wanted = (auto, control, norm | {"score": -1}, vision)
+    for key in ("losses", "score"):
+        assert [run[key] for run in runs_in(path)] == [run[key] for run in wanted]
 
     before = path.read_bytes()
     with pytest.raises(SystemExit, match="pass another folder"):
@@ -142,7 +153,7 @@ def test_the_docs_show_the_committed_results():
 
 def test_a_run_that_overflowed_is_called_so():
     outcomes, records, tables = map(importlib.import_module, ["outcomes", "records", "tables"])
-    llama = outcomes.load(records.FOLDER)["llama"]
-    llama.group("auto", 2.0).runs[0]["score"] = None
-    assert tables.cell(llama, "auto", 2.0) == "1 overflowed"
-    assert "| 1 overflowed |" in tables.rates({"llama": llama})
+    llama = (loaded := outcomes.load(records.FOLDER))["llama"]
+    llama.group("auto").runs[0]["score"] = None
+    assert tables.cell(llama, "auto") == "1 overflowed"
+    assert "| 1 overflowed |" in tables.families(loaded)
