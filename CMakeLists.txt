@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(dyt VERSION 0.1.0 LANGUAGES CXX)
+project(dyt VERSION 0.2.0 LANGUAGES CXX)
 # project() gives our version to a parent that has none, and CPack would name its package by it.
 if(NOT PROJECT_IS_TOP_LEVEL AND "${${CMAKE_PROJECT_NAME}_VERSION}" STREQUAL "")
   foreach(part "" _MAJOR _MINOR _PATCH _TWEAK)

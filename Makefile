@@ -37,7 +37,7 @@ lint: .venv/dev.stamp
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	PYTHONPATH=python .venv/bin/lint-imports --no-cache
-	.venv/bin/mypy python/dyt $(wildcard tools/*.py benchmarks/*.py examples/*.py studies/*/*.py)
+	.venv/bin/mypy python/dyt $(wildcard tools/*.py benchmarks/*.py benchmarks/gpu/*.py examples/*.py studies/*/*.py)
 	tools/clang-tidy.sh
 
 format: .venv/dev.stamp

@@ -58,7 +58,7 @@ sanitize() {
   return $status
 }
 
-bench() { timeout 210 "$python" -m dyt.bench.gpu "$folder/bench.json"; }
+bench() { timeout 210 "$python" benchmarks/gpu/gpu_suite.py "$folder/bench.json"; }
 
 # The text is Python's own library, which every machine that can run this has.
 models() {

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import dyt
-from dyt.analysis.batches import run
-from dyt.cli.inputs import DataOptions, open_inputs
+from dyt.hub.opening import DataOptions, open_inputs
+from dyt.model.batches import run
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from PIL import Image
 from torch import Tensor
 
 import dyt
-from dyt.post_training.products import fast_products
+from dyt.trained.fast_products import fast_products
 
 Scored = tuple[dict[str, float], dict[str, Any]]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dyt.common.files import write_text
 from dyt.common.tables import Table, with_blocks
-from dyt.report.tables import number
+from dyt.report.result_tables import number
 
 VERSION = 3
 _HERE = Path(__file__).resolve().parent

@@ -21,12 +21,12 @@ import torch
 from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_static
 
 import dyt
-from dyt.cli import inputs, origin
-from dyt.cli.export import steps
-from dyt.cli.export.int8 import Int8Export, as_arrays
-from dyt.cli.export.pooling import pooled, pooling_in
 from dyt.common.files import write_json
-from dyt.onnx.writing import Form, write
+from dyt.export import folder_export
+from dyt.export.int8_export import Int8Export, as_arrays
+from dyt.export.pooling import pooled, pooling_in
+from dyt.export.writing import Form, write
+from dyt.hub import opening, origin
 
 VERSION = 2
 TOOLCHAINS = ("float32", "qdq", "runtime", "litert", "rknn", "rknn-kl")
@@ -39,12 +39,12 @@ class Contender:
     def __init__(self, name: str, model: Any, given: argparse.Namespace) -> None:
         self._name, self._model, self._given = name, model, given
         self._pooling = pooling_in(given.converted, None)
-        self._data = inputs.DataOptions(given.data, given.column)
+        self._data = opening.DataOptions(given.data, given.column)
 
     def _prepare(self, is_fixed: bool) -> tuple[Any, Int8Export]:
         given = self._given
         sizes = {"batch": 1} | ({"length": given.length} if given.length else {})
-        made_up = steps.inputs_of(self._model, sizes if is_fixed else {}, is_litert=False)
+        made_up = folder_export.inputs_of(self._model, sizes if is_fixed else {}, is_litert=False)
         return made_up, Int8Export(given.converted, made_up, self._data, given.original)
 
     def run(self, toolchain: str, test: runtimes.Inputs, files: Path) -> runtimes.Result:
@@ -54,7 +54,7 @@ class Contender:
         made_up, export = self._prepare(is_fixed=toolchain not in ("qdq", "runtime"))
         file = files / f"{self._name}-{toolchain}.{'tflite' if toolchain == 'litert' else 'onnx'}"
         if toolchain in ("qdq", "litert"):
-            found = steps.export_and_check(
+            found = folder_export.export_and_check(
                 folder, made_up, self._pooling, file, False, None, export
             )
             if toolchain == "qdq":
@@ -67,7 +67,9 @@ class Contender:
             write(whole, made_up.make(), exact, Form(), made_up.free_axes)
             _quantise_products(exact, file, batches)
             return runtimes.onnx_runtime(file, test)
-        steps.export_and_check(folder, made_up, self._pooling, file, False, _RKNN_OPSET, None)
+        folder_export.export_and_check(
+            folder, made_up, self._pooling, file, False, _RKNN_OPSET, None
+        )
         some = {k: np.concatenate([b[k] for b in batches[-_RKNN_EXAMPLES:]]) for k in batches[0]}
         return runtimes.rknn(file, test, some, "normal" if toolchain == "rknn" else "kl_divergence")
 
@@ -103,8 +105,8 @@ def main() -> None:
 
     record = origin.read_record(str(given.converted))
     source = origin.find_original(str(given.converted), record, given.original)
-    subject = inputs.open_model(
-        source.name, inputs.DataOptions(), "cpu", copies=2, revision=source.revision
+    subject = opening.open_model(
+        source.name, opening.DataOptions(), "cpu", copies=2, revision=source.revision
     )
     test = labelled.read(given.test, source.name, given.length)
     models = {"original": subject.model, "dyt": dyt.from_pretrained(given.converted)}

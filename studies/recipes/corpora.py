@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dyt.data.decoding import open_text
-from dyt.data.files import DataError, survey
+from dyt.data.discovery import DataError, survey
 from dyt.data.media_files import read_clip
 
 WINDOW = 64  # bytes of text in one example

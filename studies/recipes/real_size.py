@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 from trial import Setting, Trial
 
-from dyt.data.files import DataError
+from dyt.data.discovery import DataError
 
 
 def byte_tokenizer() -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dyt.common.files import write_text
 from dyt.data.decoding import open_text
-from dyt.data.files import DataError
+from dyt.data.discovery import DataError
 
 VERSION = 1
 FOLDER = Path(__file__).resolve().with_name("results")

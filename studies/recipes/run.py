@@ -27,7 +27,7 @@ from trial import Trial
 
 import dyt
 from dyt.bench.results import processor_name
-from dyt.data.files import DataError
+from dyt.data.discovery import DataError
 
 
 def run_study(study: Study, data: Path, path: Path, seeds: Sequence[int]) -> None:

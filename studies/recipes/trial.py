@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 import dyt
 from dyt.common.tensors import tensors_in
-from dyt.surgery.embedding_scale import EmbeddingScale
+from dyt.edits.embedding_scale import EmbeddingScale
 
 POINTS = 20  # on each curve
 _WARM_UP = 0.05

@@ -13,7 +13,7 @@ from torch import nn
 from trained_models import SIZE, command
 
 import dyt
-from dyt.post_training.converter.front_end import FrontEnd
+from dyt.trained.fitting.front_end import FrontEnd
 
 WORDS = [consonant + vowel for consonant in "bdfgklmn" for vowel in "aeiou"]
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS]

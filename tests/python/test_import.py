@@ -1,6 +1,7 @@
 """In new processes: importing dyt changes nothing, and each hook arrives when it is needed."""
 
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -13,11 +14,13 @@ from model_zoo import tiny_llama
 from trained_models import build
 
 import dyt
+from dyt.former_names import FORMER_NAMES
 
 HERE = Path(__file__).parent
 # Each scenario runs in a fork of one process, which has imported dyt and has not used it.
 FORKS = """
 import os, sys, traceback, torch, transformers as t, dyt
+dyt.convert
 t.LlamaForCausalLM
 for line in sys.stdin:
     if not os.fork():
@@ -83,10 +86,63 @@ owners = [torch.nn.Module, torch.Tensor]
 before, opened = state(), []
 sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
 import dyt, dyt.onnx
+dyt.convert
 print([name for name, value in state().items() if value != before[name]])
 print([name for name in opened if name.startswith(os.environ["TORCH_HOME"]) or "node.cpp" in name])
 """
     assert run(script, TORCH_HOME=str(tmp_path)) == "[]\n[]"
+
+
+@pytest.mark.parametrize(
+    "words", ["--help", "convert --help", "bench --help", "convert", "rank -x"]
+)
+def test_help_and_usage_errors_do_not_load_torch(words):
+    script = f"""
+import runpy, sys
+sys.argv[1:] = {words.split()}
+try:
+    runpy.run_module("dyt", run_name="__main__")
+except SystemExit as end:
+    print("ended", end.code, "torch" in sys.modules)
+"""
+    assert run(script).endswith(f"ended {0 if '--help' in words else 2} False")
+
+
+def test_a_layer_that_is_imported_by_its_module_alone_is_saved(tmp_path):
+    script = f"""
+import sys
+sys.path.insert(0, {str(HERE)!r})
+from dyt.layer import DyT
+from transformers import GPT2Config, GPT2Model
+model = GPT2Model(GPT2Config(n_embd=8, n_head=1, n_layer=1, vocab_size=8))
+model.ln_f = DyT(8, squash="isru")
+model.save_pretrained({str(tmp_path)!r})
+"""
+    run(script)
+    assert dyt.from_pretrained(tmp_path).ln_f.squash == "isru"
+
+
+@pytest.mark.parametrize(
+    ("former", "name"),
+    [
+        ("surgery.called_norms", "blank"),
+        ("surgery.carried", "KeptNorm"),
+        ("surgery.carrier_guard", "Guard"),
+        ("surgery.embedding_scale", "EmbeddingScale"),
+        ("surgery.scaled_parameters", "Shadow"),
+        ("surgery.scaled_tables", "_mend"),
+        ("training.listening", "Hook"),
+        ("training.monitoring", "_Hook"),
+    ],
+)
+def test_a_module_that_an_earlier_pickle_names_still_resolves(former, name):
+    found = pickle.loads(f"cdyt.{former}\n{name}\n.".encode())
+    assert found.__module__ == FORMER_NAMES[f"dyt.{former}"] or name == "_Hook"
+
+
+def test_no_file_name_occurs_twice_in_the_package():
+    names = [file.name for file in Path(dyt.__file__).parent.rglob("[a-z]*.py")]
+    assert {name for name in names if names.count(name) > 1} == set()
 
 
 def test_the_layer_trains_with_an_unreadable_cache_and_without_torchs_quantisation(tmp_path):

@@ -1,1 +1,1 @@
-"""What `dyt bench` and `make gpu-check` measure. Not part of the public interface."""
+"""What `dyt bench` measures. Not part of the public interface."""

@@ -12,10 +12,10 @@ from dyt._core.layer import set_huge_pages
 from dyt.bench import peers
 from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
+from dyt.edits.adoption import adopt
 from dyt.functional import add_dyt, dyt
 from dyt.layer import DyT
 from dyt.ops import dispatch
-from dyt.surgery.adoption import adopt
 
 DTYPES = (torch.float32, torch.bfloat16)
 SHAPES = ((1, 768), (1, 4096), (197, 768), (2048, 768), (4096, 4096))

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.analysis.norms import Norm, find_norms
 from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
+from dyt.edits.replacement import make_dyt
 from dyt.hub.loading import without_loader_keys
 from dyt.hub.record import replace_norms
 from dyt.layer import DyT, in_format
-from dyt.surgery.replacement import make_dyt
-from dyt.training.conversion import convert
+from dyt.model.norms import Norm, find_norms
+from dyt.scratch.conversion import convert
 
 ROUNDS = 61  # since the layer is only a few percent of a model's time
 TOKENS = 128  # in a text model's input

@@ -7,10 +7,10 @@ import typer
 import dyt
 from dyt.cli.bench import bench
 from dyt.cli.build_node import build_node
-from dyt.cli.convert.command import convert
+from dyt.cli.convert import convert
 from dyt.cli.data import data
-from dyt.cli.evaluate.command import evaluate
-from dyt.cli.export.command import export
+from dyt.cli.evaluate import evaluate
+from dyt.cli.export import export
 from dyt.cli.info import info
 from dyt.cli.probe import probe
 from dyt.cli.rank import rank

@@ -4,16 +4,13 @@ import json
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import torch
 import typer
 from rich.console import Console
 from rich.progress import track
 
-from dyt.bench import layers, models
-from dyt.bench.results import Row, as_json, using_threads
-from dyt.cli.errors import one_line_errors
+from dyt.cli.exits import one_line_errors
 
 
 class Dtype(str, Enum):
@@ -21,7 +18,9 @@ class Dtype(str, Enum):
     bfloat16 = "bfloat16"
 
 
-def _run(comparisons: list[Callable[[], Row]], thread_counts: list[int]) -> list[Row]:
+def _run(comparisons: list[Callable[[], Any]], thread_counts: list[int]) -> list[Any]:
+    from dyt.bench.results import using_threads
+
     work = [(count, run) for count in thread_counts for run in comparisons]
     console, rows = Console(stderr=True), []
     # No refresh in the background: that thread would be timed too.
@@ -38,7 +37,7 @@ def bench(
         str | None,
         typer.Option(
             help="Time a whole model of at most 2 billion parameters, with random weights: a "
-            f"Hugging Face name, a folder, or with no download {' or '.join(models.PRESETS)}."
+            "Hugging Face name, a folder, or with no download convnext-tiny or llama-7b-blocks."
         ),
     ] = None,
     full: Annotated[
@@ -56,17 +55,22 @@ def bench(
     dtype: Annotated[Dtype, typer.Option(help="The model's dtype.")] = Dtype.float32,
     mode: Annotated[
         list[str] | None,
-        typer.Option(help=f"For a model: only {' or '.join(models.MODES)}. May be repeated."),
+        typer.Option(help="For a model: only inference, training or decoding. May be repeated."),
     ] = None,
     eager: Annotated[bool, typer.Option("--eager", help="Do not compile the model.")] = False,
     rounds: Annotated[
         int | None,
-        typer.Option(min=6, max=10_000, help=f"For a model: rounds, by default {models.ROUNDS}."),
+        typer.Option(min=6, max=10_000, help="For a model: rounds, by default 61."),
     ] = None,
     json_output: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time DyT beside the norms on the CPU: the layer alone, or in a whole model."""
     with one_line_errors():
+        import torch
+
+        from dyt.bench import layers, models
+        from dyt.bench.results import as_json
+
         if model is None:
             if mode or eager or rounds or dtype != Dtype.float32:
                 raise ValueError("--mode, --eager, --rounds and --dtype go with --model")

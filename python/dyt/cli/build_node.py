@@ -1,9 +1,9 @@
 """dyt build-node"""
 
-from dyt.cli.errors import CommandError, one_line_errors
-from dyt.cli.progress import say
+from dyt.cli.exits import one_line_errors
+from dyt.common.errors import UserError
+from dyt.common.progress import say
 from dyt.common.tables import printable
-from dyt.ops import node
 
 
 def build_node() -> None:
@@ -13,6 +13,8 @@ def build_node() -> None:
     until torch or dyt is upgraded; dyt info says which one runs.
     """
     with one_line_errors():
+        from dyt.ops import node
+
         say("Compiling, which takes about a minute")
         try:
             file = node.build()
@@ -21,5 +23,5 @@ def build_node() -> None:
             cause = next(
                 (line for line in lines if "error:" in line or "not found" in line), lines[0]
             )
-            raise CommandError(f"cannot compile the node: {cause}") from error
+            raise UserError(f"cannot compile the node: {cause}") from error
         print(printable(f"Wrote {file}. Delete it to go back to the node in Python."))

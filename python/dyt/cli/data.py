@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from dyt.cli import options
-from dyt.cli.errors import CommandError, one_line_errors
+from dyt.cli.exits import one_line_errors
+from dyt.common.errors import UserError
 from dyt.common.tables import printable
 
 VERSION = 1  # of what --json prints
@@ -45,17 +46,17 @@ def data(
     """
     with one_line_errors(), contextlib.ExitStack() as stack:
         if save and model is None:
-            raise CommandError("--save writes one model's inputs; name it with --model")
-        from dyt.cli.reading import chat_template, read, usual_modality
+            raise UserError("--save writes one model's inputs; name it with --model")
         from dyt.data import media_files
         from dyt.data.example import TextColumns
+        from dyt.data.reading import chat_template, read, usual_modality
 
         if model is None:
             modality, preprocessor, columns = usual_modality(path), None, TextColumns()
         elif save:
-            from dyt.cli import arrays
-            from dyt.cli.models import choose_device, load
-            from dyt.cli.workspace import Workspace
+            from dyt.common.workspace import Workspace
+            from dyt.export import arrays
+            from dyt.hub.loaded_model import choose_device, load
             from dyt.tasks.dataset import Dataset
 
             inputs = [path, Path(model)]
@@ -66,7 +67,7 @@ def data(
             modality, columns = str(task.processing.modality), task.columns
             preprocessor = task.processing.preprocessor
         else:
-            from dyt.cli.models import load_reading
+            from dyt.hub.loaded_model import load_reading
 
             modality, preprocessor, columns = load_reading(model)
         found = read(

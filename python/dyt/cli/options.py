@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-POOR_STATUS = 3
-
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a local folder.")
 ]

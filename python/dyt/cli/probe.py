@@ -5,15 +5,14 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import dyt
-from dyt.analysis.batches import Batch
 from dyt.cli import options
-from dyt.cli.errors import one_line_errors
-from dyt.cli.progress import say, stage
+from dyt.cli.exits import one_line_errors
+from dyt.common.progress import say, stage
 
 _MARKER = "probe.json"
 _COPIES_IN_MEMORY = 1.3
@@ -46,12 +45,12 @@ def probe(
     are shown by their position only.
     """
     with one_line_errors(), contextlib.ExitStack() as stack:
-        from dyt.cli.workspace import Workspace
+        from dyt.common.workspace import Workspace
 
         workspace = output and stack.enter_context(
             Workspace(output, marker=_MARKER, overwrite=overwrite, inputs=[Path(model), data])
         )
-        from dyt.cli.inputs import DataOptions, open_inputs
+        from dyt.hub.opening import DataOptions, open_inputs
 
         wanted = DataOptions(data, column, encoding)
         subject, dataset, _ = open_inputs(model, wanted, device, copies=_COPIES_IN_MEMORY)
@@ -78,7 +77,7 @@ def probe(
         say(f"The report is {output / 'report.html'}" if output else "Pass -o DIR for the figures.")
 
 
-def _with_progress(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
+def _with_progress(batches: Iterable[Any], most: int) -> Iterator[Any]:
     with stage("Probing") as update:
         for count, batch in enumerate(batches, 1):
             yield batch

@@ -7,6 +7,7 @@ also installs them in `__setstate__`.
 from __future__ import annotations
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,8 @@ class Deferred:
             self.install()
 
     def install(self) -> None:
+        if not self._is_installed:  # The modules that add calls may not have been imported yet.
+            importlib.import_module("dyt.api")
         self._is_installed = True
         if self._waiting:
             with self._lock:

@@ -39,7 +39,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def isolated_eval(model: nn.Module) -> Iterator[None]:
     """Sets eval mode and `no_grad`, and restores the modes and the random state on exit."""
     gpus = {p.device.index for p in model.parameters() if p.is_cuda}
     with keeping_modes(model), torch.random.fork_rng(devices=gpus):

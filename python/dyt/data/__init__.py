@@ -1,1 +1,1 @@
-"""The data that the commands run a model on: the user's files, or built-in text."""
+"""Reads the user's files of text, tables, pictures and audio as examples."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from dyt.data.csv_files import is_number
+from dyt.data.discovery import DataError
 from dyt.data.example import TextColumns
-from dyt.data.files import DataError
 from dyt.data.records import Record
-from dyt.data.tables import is_number
 
 _ENDING = re.compile(r"[\W_]*(\d+|[ab]|pair)$")
 _FIRST_OF_PAIR = ("query", "question", "premise")

@@ -10,7 +10,7 @@ from pathlib import Path
 import chardet
 import pyarrow
 
-from dyt.data.files import DataError
+from dyt.data.discovery import DataError
 
 MAX_BYTES = 256 * 2**20
 TOO_LARGE = f"takes the data past {MAX_BYTES >> 20} MiB, unpacked; pass a part of it"

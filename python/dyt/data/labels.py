@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from dyt.data.discovery import ARROW, DataError, suffix_of
 from dyt.data.example import ClassLabel, Example
-from dyt.data.files import ARROW, DataError, suffix_of
 from dyt.data.records import cell_text, column_name, open_arrow
 
 

@@ -17,8 +17,8 @@ import soxr
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from dyt.data.discovery import ARROW, DataError, check_downloaded, digest, suffix_of
 from dyt.data.example import Example
-from dyt.data.files import ARROW, DataError, check_downloaded, digest, suffix_of
 from dyt.data.labels import class_names, read_label, without_hidden_labels
 from dyt.data.records import Reader, Record
 

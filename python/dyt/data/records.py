@@ -17,9 +17,9 @@ import pyarrow.compute
 import pyarrow.ipc
 import pyarrow.parquet
 
+from dyt.data.csv_files import table_records
 from dyt.data.decoding import MAX_BYTES, TOO_LARGE, open_text
-from dyt.data.files import ARROW, CODE, JSON, DataError, check_downloaded, suffix_of
-from dyt.data.tables import table_records
+from dyt.data.discovery import ARROW, CODE, JSON, DataError, check_downloaded, suffix_of
 
 Record = dict[str, Any]
 MAX_RECORD = 2**24  # characters

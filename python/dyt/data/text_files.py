@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dyt.data.columns import choose, existing
+from dyt.data.discovery import DataError
 from dyt.data.example import Example, TextColumns
-from dyt.data.files import DataError
 from dyt.data.labels import class_names, read_label, without_hidden_labels
 from dyt.data.records import Reader, Record, cell_text, column_name
 

@@ -10,14 +10,14 @@ from typing import Any
 from torch import nn
 
 from dyt.common.torch_internals import children_of
+from dyt.edits.added_bias import has_added_bias
+from dyt.edits.carried import Layout, layouts_in, paths_in
+from dyt.edits.embedding_scale import ATTRIBUTE
+from dyt.edits.evened import even_streams_in
+from dyt.edits.fold_guards import is_folded
+from dyt.edits.scaled_parameters import shadows_of
+from dyt.edits.scaled_tables import mend_scales
 from dyt.layer import DyT
-from dyt.surgery.added_bias import has_added_bias
-from dyt.surgery.carried import Layout, layouts_in, paths_in
-from dyt.surgery.embedding_scale import ATTRIBUTE
-from dyt.surgery.evened import even_streams_in
-from dyt.surgery.fold_guards import is_folded
-from dyt.surgery.scaled_parameters import shadows_of
-from dyt.surgery.scaled_tables import mend_scales
 
 KEY = "dyt"
 VERSION = 4

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from dyt.analysis.made_up_inputs import comes_from
 from dyt.common.files import write_json
 from dyt.hub.checkpoint import Checkpoint
 from dyt.hub.description import describe
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.transformers_names import adapter_arguments, auto_classes
+from dyt.model.dummy_inputs import comes_from
 
 CONFIG = "adapter_config.json"
 BASE = "base_model_name_or_path"

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from dyt.analysis.norms import nearest_parameter
-from dyt.analysis.products import bias_name
-from dyt.analysis.recognition import Recogniser
 from dyt.common.torch_internals import has_state_dict_hook
+from dyt.edits import carried, carrier_guard, embedding_scale, evened
+from dyt.edits.added_bias import add_bias
+from dyt.edits.called_norms import has_called_norms, lift_calls, put_back_calls
+from dyt.edits.fold_guards import mark_folded
+from dyt.edits.replacement import copy_dtype_and_format, swap
+from dyt.edits.scaled_parameters import Place, add_parameter_scale
+from dyt.edits.scaled_tables import add_scales
 from dyt.hub.checkpoint import Checkpoint, Stored
 from dyt.hub.description import KEY, VERSION, Record, describe, names_in, renamed
 from dyt.layer import DyT
+from dyt.model.norms import nearest_parameter
+from dyt.model.products import bias_name
+from dyt.model.recognition import Recogniser
 from dyt.ops.formula import SQUASHES
-from dyt.surgery import carried, carrier_guard, embedding_scale, evened
-from dyt.surgery.added_bias import add_bias
-from dyt.surgery.called_norms import has_called_norms, lift_calls, put_back_calls
-from dyt.surgery.fold_guards import mark_folded
-from dyt.surgery.replacement import copy_habits, swap
-from dyt.surgery.scaled_parameters import Place, add_parameter_scale
-from dyt.surgery.scaled_tables import add_scales
 
 ONLY_ITS_SIZES = (
     "this model's residual stream has a basis of its own, so it loads only with its own blocks "
@@ -205,7 +205,7 @@ def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
     )
     layer.start_at(entry["init_alpha"], entry["init_weight"])
     layer.alpha_step = entry.get("alpha_step")
-    copy_habits(norm, layer)
+    copy_dtype_and_format(norm, layer)
     return layer.train(norm.training)
 
 

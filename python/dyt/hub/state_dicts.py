@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dyt.analysis.products import bias_name, lacks_bias
 from dyt.common.torch_internals import has_state_dict_hook
+from dyt.edits.carried import layouts_in
+from dyt.edits.embedding_scale import ATTRIBUTE
+from dyt.edits.entrance import BASIS
 from dyt.hub.description import KEY, Record, validate
 from dyt.hub.restoration import Restoration, add_record_hook, infer, located
 from dyt.layer import DyT
-from dyt.surgery.carried import layouts_in
-from dyt.surgery.embedding_scale import ATTRIBUTE
-from dyt.surgery.entrance import BASIS
+from dyt.model.products import bias_name, lacks_bias
 
 _PENDING = "_dyt_restoration"
 

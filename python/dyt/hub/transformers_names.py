@@ -44,7 +44,8 @@ def names_in_file(model: nn.Module, paths: list[str]) -> dict[str, str]:
     names = dict(zip(paths, paths, strict=True))
     try:
         stored = library("transformers.core_model_loading").revert_weight_conversion(model, probes)
-    except Exception:  # Version 4, or a rule that joins tensors. Loading tries the plain paths too.
+    except (ImportError, AttributeError, KeyError, IndexError, RuntimeError, ValueError):
+        # Version 4, or a rule that joins tensors. Loading tries the plain paths too.
         return names
     return names | {
         paths[int(index)]: key.removesuffix(".alpha")

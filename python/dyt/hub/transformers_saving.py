@@ -11,9 +11,8 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dyt.analysis.made_up_inputs import comes_from
 from dyt.common.files import write_text
-from dyt.common.installing import install_advice
+from dyt.common.install_advice import install_advice
 from dyt.hub.description import (
     ADVICE,
     NOTICE_KEY,
@@ -27,6 +26,7 @@ from dyt.hub.description import (
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.peft_adapters import correct_adapters
 from dyt.hub.transformers_names import auto_classes, names_in_file
+from dyt.model.dummy_inputs import comes_from
 
 STUB = "modeling_dyt"
 _STUB_TEXT = '''"""Lets the Auto classes of transformers load this model, through dyt."""

@@ -165,3 +165,20 @@ def faults(like: Tensor) -> dict[str, str]:
         for squash in SQUASHES
     }
     return {label: fault for label, fault in found.items() if fault}
+
+
+def cuda_path(x: Tensor) -> str:
+    """Put every kernel through its trial on the device of x, and say what the layer will use."""
+    gpu = f"{x.device}, {torch.cuda.get_device_name(x.device)}"
+    found = faults(x)
+    if not found:
+        return f"the CUDA kernels, which agree with the formula on {gpu}"
+    return f"the plain formula on {gpu}, for {', '.join(found)}: {next(iter(found.values()))}"
+
+
+def cuda_status() -> str:
+    if not kernel.cuda_architectures():
+        return "the plain formula: this build has no CUDA kernels; reinstall with nvcc on PATH"
+    if torch.version.hip or not torch.cuda.is_available():
+        return "not in use: PyTorch sees no NVIDIA GPU"
+    return cuda_path(torch.empty(0, device="cuda"))

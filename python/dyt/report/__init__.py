@@ -1,1 +1,1 @@
-"""Tables, figures and the HTML page. Only `tables` works without the extra `cli`."""
+"""Tables, figures and the HTML page of results. Drawing needs the extra `cli`."""

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dyt.common.tables import printable
-from dyt.post_training.probing import NormCurve, Probe
+from dyt.report.probe_results import NormCurve, Probe
 
 TokenName = Callable[[int], str]
 

@@ -11,9 +11,8 @@ import jinja2
 from matplotlib.figure import Figure
 
 from dyt.common.tables import printable
-from dyt.post_training.probe_table import probe_table, saturation_table
-from dyt.post_training.probing import Probe
 from dyt.report import figures
+from dyt.report.probe_results import Probe, probe_table, saturation_table
 
 
 def write_report(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from dyt.analysis.batches import Batch
+from dyt.model.batches import Batch
 
 _KEY = "pixel_values"
 _POOL = 64  # recent pictures, from which the others in a mixture are drawn

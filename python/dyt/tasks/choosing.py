@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from dyt.analysis.made_up_inputs import comes_from
+from dyt.model.dummy_inputs import comes_from
 from dyt.tasks.classifying import Classification, Reranking
 from dyt.tasks.embedding import Embedding
 from dyt.tasks.encoding import Processing

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dyt._core.measures import Kind
-from dyt.analysis.outputs import Output
 from dyt.data.example import TextColumns
+from dyt.model.outputs import Output
 from dyt.tasks import label_mapping, losses
 from dyt.tasks.encoding import Processing
 from dyt.tasks.task import Task

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dyt._core import measures
-from dyt.analysis.batches import Batch
+from dyt.data.discovery import DataError
 from dyt.data.example import Example
-from dyt.data.files import DataError
+from dyt.model.batches import Batch
 from dyt.tasks.encoding import Encoded, Item
 from dyt.tasks.split import split
 from dyt.tasks.task import Task

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dyt.analysis.batches import Batch
-from dyt.analysis.outputs import Output, read_output
 from dyt.data.example import Example, TextColumns
+from dyt.model.batches import Batch
+from dyt.model.outputs import Output, read_output
 from dyt.tasks import label_mapping, losses
 from dyt.tasks.encoding import Encoded, groups
 from dyt.tasks.task import POOLED_WEIGHT, Task

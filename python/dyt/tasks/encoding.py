@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from dyt.analysis.batches import Batch, device_of
 from dyt.data.example import Example
+from dyt.model.batches import Batch, device_of
 
 Item = TypeVar("Item")
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from dyt._core.measures import FEWEST_FOR_AN_INTERVAL, Kind
-from dyt.analysis.batches import Batch, check_model, checked, looking
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tables import Table
+from dyt.model.batches import Batch, check_model, checked, looking
 from dyt.tasks import labelled
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Encoded, Processing

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core.measures import Kind
-from dyt.analysis.batches import Batch, sent_to
-from dyt.analysis.checking import guessing
-from dyt.analysis.made_up_inputs import argument_names
-from dyt.analysis.outputs import Output
-from dyt.analysis.positions import position_limit
 from dyt.data.example import Example, TextColumns
+from dyt.model.batches import Batch, sent_to
+from dyt.model.checking import trying_quietly
+from dyt.model.dummy_inputs import argument_names
+from dyt.model.outputs import Output
+from dyt.model.positions import position_limit
 from dyt.tasks.encoding import Encoded, Processing, groups
 from dyt.tasks.task import Answer, Task
 from dyt.tasks.texts import padded
@@ -131,7 +131,7 @@ class Generation(Task):
         # It may go on past the original's end, unless a file's length is fixed.
         most = self._within_room(min(2 * draft.shape[1], self._most_written))
         wider = (0, max(most + 1 - draft.shape[1], 0))
-        with guessing():
+        with trying_quietly():
             next_tokens(longer := nn.functional.pad(draft, wider, value=self._pad_id))
             draft, is_forced = longer, nn.functional.pad(is_forced, wider)
         ids, rows = draft, list(map(self._up_to_end, draft.tolist()))

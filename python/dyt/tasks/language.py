@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core.measures import Kind
-from dyt.analysis.batches import Batch
-from dyt.analysis.outputs import Output
 from dyt.data.example import Example, TextColumns
+from dyt.model.batches import Batch
+from dyt.model.outputs import Output
 from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.encoding import Encoded, groups
 from dyt.tasks.running_text import RunningText

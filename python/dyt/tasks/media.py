@@ -12,8 +12,8 @@ import numpy as np
 
 from dyt._core.measures import MOST_HELD_OUT_PICTURES
 from dyt.data import media_files
+from dyt.data.discovery import DataError
 from dyt.data.example import Example
-from dyt.data.files import DataError
 from dyt.tasks.encoding import Encoded, Encoder, groups
 
 _PICTURES = 4

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core.measures import Comparison
-from dyt.common.modes import undisturbed
+from dyt.common.modes import isolated_eval
 from dyt.common.torch_internals import on_the_kernel
 from dyt.data.example import Example
 from dyt.tasks.encoding import Encoded
@@ -109,7 +109,7 @@ def word_numbers(text: str) -> list[int]:
 @contextlib.contextmanager
 def as_deployed(model: nn.Module) -> Iterator[None]:
     """Eval mode, no gradients, and each DyT on its kernel."""
-    with undisturbed(model), on_the_kernel():
+    with isolated_eval(model), on_the_kernel():
         yield
 
 

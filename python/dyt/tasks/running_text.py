@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from dyt._core.measures import HELD_OUT_WINDOWS
+from dyt.data.discovery import DataError
 from dyt.data.example import Example
-from dyt.data.files import DataError
 from dyt.tasks.encoding import Encoded, Processing, groups
 from dyt.tasks.sampling import LENGTH, opening_ids
 from dyt.tasks.texts import BATCH_TOKENS, POOL, TextEncoder, cut

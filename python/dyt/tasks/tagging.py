@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dyt._core.measures import Kind
-from dyt.analysis.batches import Batch
-from dyt.analysis.outputs import Output
 from dyt.data.example import TextColumns
+from dyt.model.batches import Batch
+from dyt.model.outputs import Output
 from dyt.tasks import losses
 from dyt.tasks.encoding import Encoded, groups
 from dyt.tasks.task import Answer, Task

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from dyt._core.measures import MOST_HELD_OUT, Kind
-from dyt.analysis.batches import Batch, run_watched, sent_to
-from dyt.analysis.outputs import Output, read_output, with_all_tokens
 from dyt.data.example import Example, TextColumns
+from dyt.model.batches import Batch, run_watched, sent_to
+from dyt.model.outputs import Output, read_output, with_all_tokens
 from dyt.tasks import losses
 from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.encoding import Encoded, Encoder, Processing

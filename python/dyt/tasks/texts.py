@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.analysis.made_up_inputs import argument_names
+from dyt.data.discovery import DataError
 from dyt.data.example import Example
-from dyt.data.files import DataError
+from dyt.model.dummy_inputs import argument_names
 from dyt.tasks.encoding import Encoded, Encoder, Processing, groups
 from dyt.tasks.sampling import vocabulary_size
 

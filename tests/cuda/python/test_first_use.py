@@ -118,7 +118,7 @@ def test_a_transform_takes_the_formula_without_a_warning(device):
 
 
 def test_info_says_which_path_is_in_use(emulator, monkeypatch):
-    from dyt.cli.info import cuda_path
+    from dyt.ops.first_use import cuda_path
 
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
     monkeypatch.setattr(first_use, "SQUASHES", ["tanh"])

@@ -1,7 +1,6 @@
 """The benchmark's harness. No test here depends on how long anything takes."""
 
 import json
-import sys
 import types
 from functools import partial
 
@@ -113,6 +112,11 @@ def test_a_language_model_is_timed_in_three_modes(llama):
     assert list(rows[0]["microseconds"]) == ["norm", "dyt", "no layer"]
 
 
+def test_the_help_names_each_preset_and_mode_and_the_usual_rounds():
+    words = CliRunner().invoke(app, ["bench", "--help"], env={"COLUMNS": "300"}).stdout
+    assert all(str(word) in words for word in (*models.PRESETS, *models.MODES, models.ROUNDS))
+
+
 def test_a_model_too_large_is_refused_before_it_is_built(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     done = CliRunner().invoke(app, ["bench", "--model", str(tmp_path)])
@@ -129,7 +133,7 @@ def test_info_names_a_vector_back_end():
 def test_info_says_why_no_cuda_kernel_is_in_use(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for built, words in (("sm_90", "sees no NVIDIA GPU"), ("", "this build has no CUDA kernels")):
-        monkeypatch.setattr(sys.modules["dyt.cli.info"], "cuda_architectures", partial(str, built))
+        monkeypatch.setattr("dyt._core.layer.cuda_architectures", partial(str, built))
         assert words in CliRunner().invoke(app, ["info"]).stdout
 
 

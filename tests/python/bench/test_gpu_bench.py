@@ -7,10 +7,13 @@ import sys
 import types
 from pathlib import Path
 
+import gpu_layers
+import gpu_llama as llama
+import gpu_suite as gpu
 import pytest
 import torch
 
-from dyt.bench import gpu, gpu_layers, llama, peers, results
+from dyt.bench import peers, results
 from dyt.common import timing
 
 SCRIPT = Path(__file__).parents[3] / "tools/gpu-check.sh"
@@ -92,5 +95,11 @@ def test_the_script_goes_on_after_a_failed_step_and_names_it(tmp_path):
     env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": "py"}
     done = subprocess.run([SCRIPT, "sanitize", "bench"], env=env, capture_output=True, text=True)
     ran = [line for line in done.stdout.splitlines() if not line.startswith("==")]
-    assert ran == ["memcheck", "racecheck", "initcheck", "synccheck", "dyt.bench.gpu"]
+    assert ran == [
+        "memcheck",
+        "racecheck",
+        "initcheck",
+        "synccheck",
+        str(SCRIPT.parents[1] / "build/gpu/bench.json"),
+    ]
     assert (done.returncode, done.stderr) == (1, "gpu-check: failed: sanitize\n")

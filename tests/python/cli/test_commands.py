@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import transformers
 from PIL import Image
 from trained_models import Stack, batches, build, command, converted, error_line, save, sentences
 
 import dyt
-from dyt.cli.convert.steps import Conversion
-from dyt.post_training import timing
 from dyt.report.page import write_report
 from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import Reference
+from dyt.trained.pipeline import layer_times
+from dyt.trained.pipeline.steps import Conversion
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -76,10 +77,30 @@ def test_convert_leaves_a_model_with_no_norm_that_loads_with_its_head(tmp_path, 
     assert [path.name for path in out.parent.iterdir()] == ["out"]
 
 
-def test_the_report_gives_quality_first_and_says_what_was_kept(tmp_path, bert, text):
-    result, _ = converted(bert, tmp_path / "out", "--data", text, "--keep", "embedding")
+def test_the_result_fits_a_screen_and_the_report_has_the_rest(tmp_path, bert, text):
+    result, record = converted(bert, tmp_path / "out", "--data", text, "--keep", "embedding")
+    assert result.stdout.startswith(f"The verdict is {record['verdict']}")
+    assert len(result.stdout.splitlines()) <= 30
     assert "Left embeddings.LayerNorm: you asked to keep it" in result.stdout
     assert result.stdout.index("cosine to the original") < result.stdout.index("whole model")
+    report = (tmp_path / "out/README.md").read_text("utf-8")
+    for words in ("encoder.layer.0.output.LayerNorm", "stress tests"):
+        assert (words in report, words in result.stdout) == (True, False)
+
+
+def test_the_library_call_makes_the_commands_folder_and_keeps_the_log_level(tmp_path, bert, text):
+    _, record = converted(bert, tmp_path / "theirs", "--data", text, "--steps", 0, "--keep", "emb*")
+    transformers.logging.set_verbosity_warning()
+    result = dyt.convert_pretrained(bert, tmp_path / "ours", data=str(text), steps=0, keep="emb*")
+    assert (result.record, result.verdict.name) == (record, record["verdict"])
+    assert transformers.logging.get_verbosity() == transformers.logging.WARNING
+    for options, words in (
+        ({}, "--overwrite"),
+        ({"method": "x"}, "carrier"),
+        ({"seed": -1}, "seed"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            dyt.convert_pretrained(bert, tmp_path / "ours", **options)
 
 
 @torch.no_grad()
@@ -132,8 +153,8 @@ def test_timing_on_a_slow_machine_makes_few_calls(monkeypatch):
     original, batch = Stack(depth=8), batches(1)[0]
     student = dyt.calibrate(copy.deepcopy(original), [batch])
     clock = itertools.count(0.0)  # Each reading takes a second.
-    monkeypatch.setattr(timing, "clock_for", lambda _: lambda: next(clock))
-    times = timing.time_both(original, student, batch)
+    monkeypatch.setattr(layer_times, "clock_for", lambda _: lambda: next(clock))
+    times = layer_times.time_both(original, student, batch)
     assert times["layers"][0]["dyt"]["median"] == times["whole"]["norm"]["median"] == 1
     assert next(clock) < 20
 

@@ -23,10 +23,11 @@ from trained_models import build, command, error_line, save
 import dyt
 from dyt.bench.models import build as build_for_timing
 from dyt.bench.models import load_config
-from dyt.cli import manifest, models
-from dyt.cli.convert.steps import Conversion
-from dyt.cli.workspace import Workspace
+from dyt.common import manifest
 from dyt.common.tables import printable
+from dyt.common.workspace import Workspace
+from dyt.hub import loaded_model
+from dyt.trained.pipeline.steps import Conversion
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +143,9 @@ def test_an_unused_pooler_may_be_missing_and_a_pretraining_head_left_over(tmp_pa
     file = shutil.copytree(bert, tmp_path / "model") / "model.safetensors"
     weights = {k: v for k, v in build("bert")[0].state_dict().items() if "pooler" not in k}
     safetensors.torch.save_file(weights | {"cls.seq_relationship.bias": torch.ones(2)}, file)
-    first, second = (models.load(str(file.parent), torch.device("cpu"), copies=1) for _ in "12")
+    first, second = (
+        loaded_model.load(str(file.parent), torch.device("cpu"), copies=1) for _ in "12"
+    )
     assert first.fingerprint == second.fingerprint  # or no run could resume
 
 
@@ -250,7 +253,8 @@ def test_an_interrupted_run_resumes_with_the_same_settings_only(bert, out, numbe
 KILLED_AT_STEP_3 = """
 import os, signal
 from dyt.cli import app
-from dyt.cli.convert import checkpoints, steps as conversion
+from dyt.trained.pipeline import checkpoints
+from dyt.trained.pipeline import steps as conversion
 checkpoints.Checkpoints.save_if_due = checkpoints.Checkpoints.save
 def after_step(_, student, step):
     if step.steps == 3:

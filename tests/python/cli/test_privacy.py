@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dyt.cli.convert.privacy import REMOVED, remove_paths
+from dyt.trained.pipeline.privacy import REMOVED, remove_paths
 
 PATHS = [
     "/home/alice/clients/data",

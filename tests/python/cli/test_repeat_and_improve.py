@@ -10,9 +10,9 @@ from PIL import Image
 from trained_models import build, command, converted, error_line, save, sentences
 
 import dyt
-from dyt.cli.convert import checkpoints
-from dyt.cli.convert.steps import Conversion
-from dyt.post_training.calibration import Calibration
+from dyt.trained.fitting.calibration import Calibration
+from dyt.trained.pipeline import checkpoints
+from dyt.trained.pipeline.steps import Conversion
 
 
 @pytest.fixture(scope="module")

@@ -21,9 +21,9 @@ from task_models import (
 from trained_models import converted
 
 import dyt
-from dyt.cli.convert.steps import Conversion
 from dyt.ops import dispatch
-from dyt.post_training import calibration
+from dyt.trained.fitting import calibration
+from dyt.trained.pipeline.steps import Conversion
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -5,9 +5,9 @@ import stat
 
 import pytest
 
-from dyt.cli import manifest
-from dyt.cli.errors import CommandError
-from dyt.cli.workspace import Workspace
+from dyt.common import manifest
+from dyt.common.errors import UserError
+from dyt.common.workspace import Workspace
 
 OLD = {"marker": "old", "stale/weights": "old", "norms/1": "old"}
 NEW = {"marker": "new", "norms/2": "new"}
@@ -62,7 +62,7 @@ def test_a_changed_file_or_one_in_the_way_stops_the_run(out, name, during_the_ru
 
     if not during_the_run:
         change()
-    with pytest.raises(CommandError, match=name):
+    with pytest.raises(UserError, match=name):
         publish(out, NEW, change)
     assert held(out) == OLD | {name: "mine"}
 
@@ -89,7 +89,7 @@ def test_the_users_files_in_the_partial_folder_stay(out):
 def test_a_folder_that_only_looks_like_unfinished_work_is_left_alone(out):
     files = {"settings.json": '{"theme": "dark"}', "result/table.csv": "mine"}
     put(out.with_name("out.partial"), files)
-    with pytest.raises(CommandError, match="in the way"):
+    with pytest.raises(UserError, match="in the way"):
         publish(out, NEW)
     assert held(out.with_name("out.partial")) == files
 

@@ -10,10 +10,10 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from dyt.cli.reading import read
 from dyt.data import records
+from dyt.data.discovery import DataError
 from dyt.data.example import ClassLabel, Example, TextColumns
-from dyt.data.files import DataError
+from dyt.data.reading import read
 
 A, B, C = "The ferry leaves at dawn.", "It comes back at dusk.", "Ann Smith"
 

@@ -17,10 +17,10 @@ import soundfile
 from PIL import Image
 from trained_models import build, command, error_line
 
-from dyt.cli.reading import read
 from dyt.data import records, text_files
-from dyt.data.files import DataError
+from dyt.data.discovery import DataError
 from dyt.data.media_files import count_clips, read_clip, read_image
+from dyt.data.reading import read
 
 TEXTS = [f"Ferry {word} leaves the harbour at dawn." for word in ("one", "two", "six", "ten")]
 KINDS = ["question", "text", "question", "text"]

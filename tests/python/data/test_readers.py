@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from dyt.cli import reading
-from dyt.data import decoding
-from dyt.data.files import DataError, survey
+from dyt.data import decoding, reading
+from dyt.data.discovery import DataError, survey
 from dyt.data.media_files import count_clips, read_clip, read_image
 
 TEXTS = ["A café, on the quay.", 'She said "no"; he left.', "Nothing else happened | at all."]

@@ -8,6 +8,7 @@ import textwrap
 
 import griffe
 import pytest
+import trained_models
 from docs.public import NAMES
 from onnx_sessions import library
 
@@ -52,6 +53,8 @@ def test_the_docstring_has_each_argument_the_result_and_the_errors(name):
 def test_the_example_runs(name, tmp_path, monkeypatch):
     if name == "dyt.onnx.library_path":
         library()  # skips in a build without it
+    if name == "dyt.convert_pretrained":  # A tiny model stands in for the one on the Hub.
+        trained_models.save("llama", tmp_path / "distilbert/distilgpt2")
     monkeypatch.chdir(tmp_path)
     tests = doctest.DocTestFinder().find(pkgutil.resolve_name(name), name, globs={})
     results = [doctest.DocTestRunner(verbose=False).run(test) for test in tests]

@@ -11,9 +11,9 @@ from model_zoo_text import TEXT_MODELS
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dyt
-from dyt.analysis.norms import find_norms
+from dyt.edits.replacement import make_dyt
 from dyt.hub.record import replace_norms
-from dyt.surgery.replacement import make_dyt
+from dyt.model.norms import find_norms
 
 ADVICE = r"load it with dyt\.from_pretrained"
 

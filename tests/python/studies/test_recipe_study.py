@@ -14,7 +14,7 @@ import pytest
 import soundfile
 import torch
 
-from dyt.data.files import DataError
+from dyt.data.discovery import DataError
 
 ROOT = Path(__file__).parents[3]
 TEXT = "".join(f"Line {n} of a café's ledger.\n" for n in range(80))

@@ -8,8 +8,8 @@ import soundfile
 import torch
 from trained_models import build, sentences, tokenizer
 
+from dyt.data.discovery import DataError
 from dyt.data.example import Example
-from dyt.data.files import DataError
 from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.choosing import task_for
 from dyt.tasks.dataset import Dataset

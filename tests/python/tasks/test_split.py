@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dyt
-from dyt.post_training import calibration
-from dyt.post_training.select_best import Judge
 from dyt.tasks.split import split
+from dyt.trained.fitting import calibration
+from dyt.trained.fitting.select_best import Judge
 
 ITEMS = st.lists(st.text("abcd", min_size=1, max_size=4), min_size=1, max_size=60)
 SIZES = {"one_in": st.integers(2, 8), "most": st.integers(1, 12)}

@@ -1,1 +1,0 @@
-"""`dyt convert`: its options, its steps, and the checkpoints from which it resumes."""

@@ -1,1 +1,0 @@
-"""`dyt eval`: its options and printing, and the labelled examples that it scores."""

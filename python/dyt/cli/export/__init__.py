@@ -1,1 +1,0 @@
-"""`dyt export`: its options, its steps, and the inputs that it traces."""

@@ -1,0 +1,33 @@
+"""The bias that folding or a refit gives to a layer with none. A checkpoint must record it."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from dyt.common.hooks import EDIT_HOOKS, Mark
+from dyt.common.torch_internals import children_of, on_each_assignment
+from dyt.model.products import bias_name, takes_bias
+
+_MARK = "dyt_added_bias"
+
+
+def has_added_bias(module: nn.Module) -> bool:
+    return _MARK in vars(module) and getattr(module, bias_name(module) or "bias") is not None
+
+
+def add_bias(module: nn.Module) -> None:
+    """The bias starts at zero."""
+    name = str(bias_name(module))
+    weight = module.get_parameter(name.replace("bias", "weight"))
+    setattr(module, name, nn.Parameter(weight.new_zeros(len(weight)), weight.requires_grad))
+    vars(module)[_MARK] = Mark()
+
+
+def _pass_on_mark(owner: nn.Module, name: str, new: nn.Module | None) -> None:
+    """A layer that takes a marked one's place, as a resized head does, has an added bias too."""
+    old = children_of(owner).get(name)
+    if old is not None and new is not None and _MARK in vars(old) and takes_bias(new):
+        vars(new)[_MARK] = Mark()
+
+
+EDIT_HOOKS.add(on_each_assignment, _pass_on_mark)

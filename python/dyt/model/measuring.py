@@ -1,0 +1,108 @@
+"""Measures the activations at each norm of a new model: their rms, and their growth of noise."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dyt._core.activity import Activity
+from dyt.common.modes import isolated_eval, unfused
+from dyt.common.tensors import tensors_in
+from dyt.common.torch_internals import BatchNorm
+from dyt.model.snapshot import restoring_state
+
+Pass = tuple[Callable[..., object], Mapping[str, Any]]  # a model or its method, and the inputs
+
+_LARGEST_SAMPLE = 1 << 16
+
+
+def varies(inputs: Mapping[str, Any]) -> bool:
+    """Whether the inputs hold real data, and not one constant such as zeros."""
+    tensors = [t for t in tensors_in(inputs) if t.numel() and not t.is_meta and not t.is_nested]
+    return bool(tensors) and len(max(tensors, key=Tensor.numel).nan_to_num().unique()) > 1
+
+
+def sample_inputs(
+    model: nn.Module, names: Iterable[str], forward: Callable[[], object], noise: float = 0
+) -> dict[str, Tensor]:
+    """A sample of each named layer's input, at its first call. `noise` disturbs their outputs."""
+    samples: dict[str, Tensor] = {}
+    random = torch.Generator().manual_seed(0)
+
+    def record(name: str, _: nn.Module, args: Any, kwargs: Any, y: Any) -> Any:
+        if name not in samples and (tensors := tensors_in((args, kwargs))):
+            x = tensors[0].detach().flatten()
+            step = x.numel() // _LARGEST_SAMPLE + 1
+            while math.gcd(step, max(x.numel(), 1)) > 1:  # or it would meet the same few channels
+                step += 1
+            samples[name] = x[::step].to("cpu", torch.float32, copy=True)
+        if not noise:
+            return None
+        return y + noise * y * torch.randn(y.shape[-1], generator=random, device="cpu").to(y)
+
+    with unfused(), contextlib.ExitStack() as hooks:
+        for name in names:
+            register = model.get_submodule(name).register_forward_hook
+            hooks.enter_context(register(functools.partial(record, name), with_kwargs=True))
+        forward()
+    return samples
+
+
+def _samples_in_training(
+    model: nn.Module, names: Collection[str], passes: Iterable[Pass], noise: float = 0
+) -> dict[str, Tensor]:
+    """Samples the layers' inputs in eval mode, but with BatchNorm on batch statistics.
+
+    An untrained BatchNorm normalises only then.
+    """
+    samples: dict[str, Tensor] = {}
+    for function, inputs in passes:
+        # The example has passed once, but may be too small for a BatchNorm, or hold a used cache.
+        with (
+            restoring_state(model),
+            isolated_eval(model),
+            contextlib.suppress(ValueError, RuntimeError),
+        ):
+            for module in model.modules():
+                if isinstance(module, BatchNorm):
+                    module.training, module.track_running_stats = True, False
+            forward = functools.partial(function, **inputs)
+            samples = sample_inputs(model, names, forward, noise) | samples
+    return samples
+
+
+def activity_of(sample: Tensor) -> Activity:
+    activity = Activity()
+    activity.add(sample.contiguous()[None], 1.0, 0.0)
+    return activity
+
+
+def input_sizes(
+    model: nn.Module, names: Collection[str], passes: Sequence[Pass]
+) -> dict[str, float]:
+    """The rms of each named layer's input, for the layers that ran and got finite values."""
+    found = {n: activity_of(x) for n, x in _samples_in_training(model, names, passes).items()}
+    return {n: math.hypot(a.mean, a.std) for n, a in found.items() if not a.non_finite}
+
+
+def amplification(model: nn.Module, names: Collection[str], passes: Sequence[Pass]) -> float:
+    """The largest factor by which noise on the named layers' outputs grows in a forward pass.
+
+    It stands in for the size of the gradients, which would take the memory of a backward pass.
+    """
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
+    noise = math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
+    clean, noisy = (_samples_in_training(model, names, passes, size) for size in (0, noise))
+    # The median passes over the few tokens that a router sends to another expert.
+    changes = (
+        (noisy[name] - x).abs().median() / x.square().mean().sqrt()
+        for name, x in clean.items()
+        if name in noisy and noisy[name].shape == x.shape and x.any()
+    )
+    return max([1.0, *(float(change.nan_to_num(math.inf)) / noise for change in changes)])

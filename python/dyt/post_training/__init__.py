@@ -1,1 +1,0 @@
-"""Converting a trained model: `probe`, `calibrate` and `distill`."""

@@ -1,1 +1,0 @@
-"""The PyTorch front end of the core's converter: it runs the model, and applies the results."""

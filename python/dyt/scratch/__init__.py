@@ -1,0 +1,1 @@
+"""Training from scratch: `plan`, `convert`, `control`, weight decay, `check` and `Monitor`."""

@@ -1,1 +1,0 @@
-"""Edits a model: replaces modules, and adds embedding scales and biases."""

@@ -1,0 +1,1 @@
+"""Converting a trained model: `probe`, `calibrate`, `distill`, `fold`, and the whole pipeline."""

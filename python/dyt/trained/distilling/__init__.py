@@ -1,0 +1,1 @@
+"""`dyt.distill`: trains a converted model to do what its original does."""

@@ -1,0 +1,112 @@
+"""Chooses among conversions of a model, by its task's measures on held-out batches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dyt.layer import DyT
+from dyt.model.batches import Batch, few_examples, looking, run_watched, watching
+from dyt.model.checking import trying_quietly
+from dyt.model.dummy_inputs import argument_names
+from dyt.model.variations import variations
+from dyt.tasks.encoding import Encoded
+from dyt.tasks.quality import OtherShape, Reference
+from dyt.tasks.split import split
+from dyt.tasks.task import Task
+from dyt.trained.precision import running_in
+
+Layers = dict[nn.Module, DyT]
+
+_ONE_IN, MOST_HELD_OUT = 8, 4
+# Of each held-out batch, since the original's outputs are kept.
+_EXAMPLES, _TOKENS = 32, 512
+_LONG_TEXT = 64  # has enough tokens to judge by alone
+# A fit within this share of the plain swap's distance is taken without trying another.
+_CLEARLY_BETTER = 0.5
+# The first fit is the better start for distillation, so the second has to win by this much.
+_MARGIN = 0.9
+
+
+def hold_out(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
+    """The batches to fit on, and those to judge by. A lone batch is divided, if it can be."""
+    if len(batches) > 1:
+        return split(batches, one_in=_ONE_IN, most=MOST_HELD_OUT)
+    (batch,) = batches
+    if few_examples(batch, torch.arange(1)) is batch:
+        return batches, []
+    places = split(range(len(next(iter(batch.values())))), one_in=_ONE_IN, most=_EXAMPLES)
+    fitted, held_out = (few_examples(batch, torch.tensor(each)) for each in places)
+    return [fitted], [held_out]
+
+
+def _trimmed(batch: Batch) -> Batch:
+    ids = batch.get("input_ids")
+    length = ids.shape[-1] if isinstance(ids, Tensor) else 1
+    count = 1 if length >= _LONG_TEXT else min(_TOKENS // length, _EXAMPLES)
+    return few_examples(batch, torch.arange(count))
+
+
+def enough_of(batches: list[Batch]) -> list[Batch]:
+    """To judge a carrier by. Two long texts tell as much as four."""
+    ids = batches[0].get("input_ids")
+    return batches[:2] if isinstance(ids, Tensor) and ids.shape[-1] >= _LONG_TEXT else batches
+
+
+class Judge:
+    """Remembers the original's outputs, and gives the distance of `model` as it is later."""
+
+    def __init__(
+        self, task: Task, model: nn.Module, batches: Sequence[Batch], dtype: torch.dtype | None
+    ) -> None:
+        self._model, self._dtype = model, dtype
+        trimmed = (Encoded(_trimmed(batch)) for batch in batches)
+        with looking(task.model), running_in(task.model, None):
+            self._reference = Reference(task, trimmed, writes=False, remembers_all=True)
+
+    def distances(self, layers: Layers | None = None) -> list[float]:
+        """By each measure that decides, in `dtype`, with any `layers` in their norms' places.
+
+        Each is 1 at the limit of the verdict "close".
+        """
+        layers = layers or {}
+        with looking(self._model), running_in(self._model, self._dtype, layers.values()):
+            try:
+                quality = self._reference.compare(self._model, context=substituted(layers))
+            except OtherShape:  # as when a router sends other tokens on
+                return [math.inf]
+        return quality.comparison.distances
+
+
+def substituted(layers: Layers) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    return lambda: watching(layers, replace=lambda call, x, _: layers[call[0]](x))
+
+
+def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batch]:
+    """The batches, and the first with another batch size, another length, and padding."""
+    yield from batches
+    example = few_examples(batches[0], torch.arange(2))
+    for _, inputs in variations(example, argument_names(model.forward)):
+        is_taken = False
+        with trying_quietly(), looking(model):
+            run_watched(model, inputs)
+            is_taken = True
+        if is_taken:
+            yield inputs
+
+
+def is_in_doubt(fit: list[float], swap: list[float]) -> bool:
+    return not sum(fit) <= _CLEARLY_BETTER * sum(swap) < math.inf
+
+
+def prefers_second(first: list[float], second: list[float], swap: list[float]) -> bool:
+    return sum(second) < _MARGIN * sum(first) or (beats(swap, first) and not beats(swap, second))
+
+
+def beats(first: list[float], second: list[float]) -> bool:
+    """By every measure: a model whose output has vanished can still have the better cosine."""
+    return sum(first) < sum(second) and all(a <= b for a, b in zip(first, second, strict=False))

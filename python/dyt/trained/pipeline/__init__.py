@@ -1,0 +1,1 @@
+"""`dyt.convert_pretrained` and `dyt convert`: from a model's name to a finished folder."""

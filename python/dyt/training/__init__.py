@@ -1,1 +1,0 @@
-"""Training from scratch: `plan`, `convert`, weight decay, `check` and `Monitor`."""
