@@ -15,18 +15,14 @@ nav:
   - tutorial.md
   - Guides:
       - guides/train-from-scratch.md
-      - guides/monitor-training.md
       - guides/adopt.md
       - guides/convert-a-trained-model.md
       - guides/convert-an-onnx-file.md
       - guides/carry-the-scale.md
       - guides/your-data.md
       - guides/read-the-verdict.md
-      - guides/evaluate-and-improve.md
       - guides/probe-the-norms.md
       - guides/save-and-load.md
-      - guides/fine-tune.md
-      - guides/fold.md
       - guides/export-to-onnx.md
       - guides/run-in-int8.md
       - guides/run-on-a-gpu.md
@@ -35,7 +31,6 @@ nav:
   - Reference:
       - reference/python.md
       - reference/command-line.md
-      - reference/dyt-onnx.md
       - reference/layer.md
       - reference/recipes.md
       - reference/converter.md
@@ -46,10 +41,8 @@ nav:
       - measurements/training.md
       - measurements/speed.md
       - measurements/gpu.md
-      - measurements/onnx.md
       - measurements/int8.md
       - measurements/engines.md
-      - measurements/folding.md
 
 validation:
   omitted_files: warn

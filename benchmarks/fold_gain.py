@@ -1,4 +1,4 @@
-"""Times layers and models before and after dyt.fold, for docs/measurements/folding.md.
+"""Times layers and models before and after dyt.fold, for docs/measurements/engines.md.
 
 Usage: python benchmarks/fold_gain.py {layer,models,onnx} [RESULTS.json]
 """

@@ -21,9 +21,10 @@ MODELS = {
     "llama": "LLaMA-7B, 2 blocks",
     "vit": "ViT-B/16",
     "convnext": "ConvNeXt-T",
-    "decoding": "SmolLM2-135M",
+    "decoding": "SmolLM2-135M, decoding",
 }
 DTYPES = ("float32", "bfloat16")
+PASSES = ("forward", "forward + backward")
 # Layers in a row in one graph, as in MiniLM, so that the cost of starting a run is shared.
 ONNX_DEPTH = 12
 Json = dict[str, Any]
@@ -61,6 +62,10 @@ def timings(
     )
 
 
+def _at(rows: list[Json], *cases: str) -> list[Json]:
+    return [row for row in rows if row["case"] in cases]
+
+
 def on_small_pages(row: Json, peer: str) -> float:
     """The speed-up without huge pages. Only the largest shape asks for them, and ran both ways."""
     times, speedups = row["microseconds"], row["speedups"]
@@ -73,33 +78,34 @@ def mean_and_range(ratios: list[float]) -> str:
     return f"{geometric_mean(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
+def over(rows: list[Json], peer: str) -> str:
+    ratios = [row["speedups"][peer]["median"] for row in rows]
+    return mean_and_range(ratios) if len(ratios) > 1 else f"{ratios[0]:.2f}"
+
+
 def summary() -> Table:
-    def line(label: str, rows: list[Json], peer: str) -> list[str]:
-        huge = [row["speedups"][peer]["median"] for row in rows]
-        return [label, *map(mean_and_range, (huge, [on_small_pages(row, peer) for row in rows]))]
+    both = [rows_of("layer", suite=each) for each in PASSES]
+    modulated = [rows_of("layer", suite=f"adaLN, {each}") for each in PASSES]
+    one_row = [row for row in both[0] if row["case"].startswith("1 x")]
+    large = [row for row in both[0] if row not in one_row]
+    small_pages = ([on_small_pages(row, "fastest norm") for row in rows] for rows in both)
 
-    forward, images = (rows_of("layer", suite=name) for name in ("forward", "channels first"))
-    large = [row for row in forward if not row["case"].startswith("1 x")]
-    training = rows_of("layer", suite="forward + backward")
-
-    def with_huge_pages(label: str, rows: list[Json], peer: str) -> list[str]:
-        return [label, mean_and_range([row["speedups"][peer]["median"] for row in rows]), ""]
+    def line(label: str, peer: str, *passes: list[Json]) -> list[str]:
+        return [label, *(over(rows, peer) for rows in passes), *[""] * (2 - len(passes))]
 
     return Table(
-        ["speed-up of dyt", "with huge pages", "without"],
+        ["dyt over", *PASSES],
         [
-            line("forward, over the fastest norm", forward, "fastest norm"),
-            line("with backward", training, "fastest norm"),
-            with_huge_pages(
-                "the same, by the node in Python", training, "fastest norm, Python node"
-            ),
-            line("forward from 197 rows, over the four-line DyT", large, "four-line"),
-            with_huge_pages("the same, for that module adopted", large, "four-line, adopted"),
-            line("over the four-line DyT, compiled", large, "compiled four-line"),
-            line("ConvNeXt's shapes, over timm's `LayerNorm2d`", images, "LayerNorm2d"),
-            line(
-                "`add_dyt`, over an add and dyt", rows_of("layer", suite="add_dyt"), "add, then dyt"
-            ),
+            line("the fastest norm", "fastest norm", *both),
+            ["the same, without huge pages", *map(mean_and_range, small_pages)],
+            line("the same, on one row", "fastest norm", one_row),
+            line("the same, per channel", "fastest norm, per channel", *both),
+            line("adaLN, eager", "LayerNorm", *modulated),
+            line("adaLN, compiled", "compiled LayerNorm", *modulated),
+            line("DyT in plain torch, from 197 rows", "four-line", large),
+            line("the same, by that module adopted", "four-line, adopted", large),
+            line("DyT in plain torch, compiled", "compiled four-line", large),
+            line("timm's `LayerNorm2d`", "LayerNorm2d", rows_of("layer", suite="channels first")),
         ],
     )
 
@@ -119,22 +125,57 @@ def core() -> Table:
     )
 
 
-def backends() -> Table:
-    times, kinds = load("core")["microseconds"], ("forward", "backward")
+def avx2() -> Table:
+    forms = {
+        "one alpha": ("", "fastest norm"),
+        "per channel": ("", "fastest norm, per channel"),
+        "adaLN": ("adaLN, ", "compiled LayerNorm"),
+    }
+    cases = [(form, "float32") for form in forms] + [("one alpha", "bfloat16")]
     return Table(
-        ["back end", *kinds],
+        ["form", *PASSES],
         [
-            [name, *(time(times[f"{name}/float32/197x768/1/{kind}"]) for kind in kinds)]
-            for name in dict.fromkeys(key.partition("/")[0] for key in times)
+            [
+                f"{form}, {dtype}",
+                *(
+                    over(rows_of("avx2", suite=forms[form][0] + each, dtype=dtype), forms[form][1])
+                    for each in PASSES
+                ),
+            ]
+            for form, dtype in cases
+        ],
+    )
+
+
+def interfaces() -> Table:
+    rows = [row for row in rows_of("interfaces") if row["suite"] != "autoencoder"]
+    names = list(rows[0]["speedups"])
+    return Table(
+        ["form", *names],
+        [
+            [
+                "{suite}, {case}".format(**row).replace(" x ", "x"),
+                *(over([row], name) if name in row["speedups"] else "" for name in names),
+            ]
+            for row in rows
+        ],
+    )
+
+
+def whole_models() -> Table:
+    return Table(
+        ["model", "over the norms", "over no layer"],
+        [
+            [label, *(over(rows_of(name), peer) for peer in ("dyt", "dyt, over no layer"))]
+            for name, label in MODELS.items()
         ],
     )
 
 
 def pages() -> dict[str, dict[str, Table]]:
     """By page, the table for each of its blocks."""
-    models = [row | {"suite": label} for name, label in MODELS.items() for row in rows_of(name)]
-    modules = [row for row in rows_of("gpu") if row["suite"] in ("forward", "forward + backward")]
     folds = [row for part in ("layer", "models", "onnx") for row in rows_of(f"fold-{part}")]
+    folds = [row for row in folds if row["suite"].startswith("ONNX")]
     over_standard = {"standard": "speed-up over standard", "norm": "over the norm"}
     return {
         "speed": {
@@ -145,34 +186,19 @@ def pages() -> dict[str, dict[str, Table]]:
                 ["dyt", "LayerNorm", "ONNX Runtime"],
                 {},
             ),
-            "avx2": timings(
-                rows_of("avx2"), "{case}, {dtype}, {suite}", ["dyt"], {"fastest norm": "speed-up"}
-            ),
-            "host": timings(
-                rows_of("layer", suite="host", threads=1),
+            "avx2": avx2(),
+            "interfaces": interfaces(),
+            "autoencoder": timings(
+                rows_of("interfaces", suite="autoencoder"),
                 "{case}",
-                ["dyt", "dyt, Python node", "LayerNorm", "RMSNorm"],
-                {},
+                ["own", "adopted"],
+                {"own": "speed-up"},
+                1000,
             ),
             "core": core(),
-            "back ends": backends(),
-            "models": timings(
-                models,
-                "{suite}, {case}",
-                [],
-                {"dyt": "over the norms", "dyt, over no layer": "over no layer"},
-            ),
+            "models": whole_models(),
         },
         "gpu": {
-            "kernels": timings(
-                rows_of("gpu", suite="kernels"), "{case}", ["copy", "forward", "backward"], {}
-            ),
-            "module": timings(
-                modules,
-                "{case}, {suite}",
-                ["dyt", "RMSNorm", "four-line", "Liger"],
-                {"best peer": "speed-up over the best peer"},
-            ),
             "llama": timings(
                 rows_of("gpu", suite="LLaMA-7B"),
                 "{case}",
@@ -181,9 +207,9 @@ def pages() -> dict[str, dict[str, Table]]:
                 1000,
             ),
         },
-        "onnx": {
+        "engines": {
             "layer": timings(
-                rows_of("onnx_operators", threads=1),
+                _at(rows_of("onnx_operators", threads=1), "1 x 384", "197 x 768", "1024 x 4096"),
                 "{suite}, {case}",
                 ["fused"],
                 over_standard,
@@ -192,11 +218,9 @@ def pages() -> dict[str, dict[str, Table]]:
             "model": timings(
                 rows_of("onnx_model", threads=2), "{case}", ["fused", "norm"], over_standard, 1000
             ),
-        },
-        "engines": {
             "ggml": timings(
-                rows_of("ggml", suite="layer"),
-                "{case}, threads: {threads}",
+                rows_of("ggml", suite="layer", threads=1),
+                "{case}",
                 ["dyt", "norm"],
                 {"norm": "speed-up"},
             ),
@@ -213,11 +237,7 @@ def pages() -> dict[str, dict[str, Table]]:
                 ["dyt"],
                 {"memcpy": "speed-up over `memcpy`", "norm": "over the norm"},
             ),
-        },
-        "folding": {
-            "gain": timings(
-                folds, "{suite}, {case}", [], {"folded": "speed-up", "control": "control"}
-            )
+            "folding": timings(folds, "{suite}, {case}", [], {"folded": "speed-up"}),
         },
     }
 

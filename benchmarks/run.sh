@@ -1,6 +1,6 @@
 #!/bin/bash
 # Measures everything in docs/measurements/speed.md into benchmarks/results, and rewrites the pages'
-# tables. `make bench` calls this. Arguments choose parts: layer, core, models, engines.
+# tables. `make bench` calls this. Arguments choose parts: layer, interfaces, core, models, engines.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 results=benchmarks/results
@@ -19,6 +19,11 @@ layer() {
   build_node
   save layer dyt bench --full --threads 1 --threads 2 --json
   save avx2 python benchmarks/avx2.py
+}
+
+interfaces() {
+  cmake --install build/venv --component library --prefix build/bench-interfaces/dyt >/dev/null
+  save interfaces python benchmarks/interfaces.py build/bench-interfaces/dyt
 }
 
 core() {
@@ -52,6 +57,6 @@ engines() {
   save int8 python benchmarks/engines.py int8 "$(find "$dyt" -name libdyt.so)"
 }
 
-[ $# -gt 0 ] || set -- layer core models
+[ $# -gt 0 ] || set -- layer interfaces core models
 for part in "$@"; do "$part"; done
 python benchmarks/report.py

@@ -14,6 +14,7 @@ from typer.cli import get_docs_for_click
 from dyt.cli import app
 
 _ROOT = Path(__file__).resolve().parents[1]
+_PUBLIC_MODULES = ("dyt", "dyt.functional", "dyt.onnx")
 _RELATIVE_LINK = re.compile(r"(?<=\]\()\.\./[^)#\s]+")
 _REFERENCE_LINK = re.compile(r"\[`(dyt(?:\.\w+)+|dyt \w+)`\]\([./\w]*(?:python|command-line)\.md")
 
@@ -54,5 +55,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     markdown = _RELATIVE_LINK.sub(to_copy, markdown)
     # The generated headings exist only here, so a page cannot name their anchors itself.
     markdown = _REFERENCE_LINK.sub(lambda link: f"{link[0]}#{link[1].replace(' ', '-')}", markdown)
-    before, mark, after = markdown.partition("<!-- commands -->")
-    return before + (mark and _commands()) + after
+    # In the repository these two pages have a line for each name. The site adds all of their help.
+    if "<!-- names -->" in markdown:
+        return markdown + "".join(f"\n::: {name}\n" for name in _PUBLIC_MODULES)
+    return f"{markdown}\n{_commands()}" if "<!-- commands -->" in markdown else markdown

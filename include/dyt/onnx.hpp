@@ -1,5 +1,5 @@
 // Sees, replaces and checks the norms of an ONNX file. docs/guides/convert-an-onnx-file.md is the
-// guide, and docs/reference/dyt-onnx.md has the limits. Link the CMake target dyt::onnx.
+// guide, and has the limits. Link the CMake target dyt::onnx.
 //
 // Bad input throws a std::exception whose message names the file, the node or the input. No file
 // is then left half-written. Call these from one thread at a time.

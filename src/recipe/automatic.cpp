@@ -49,6 +49,13 @@ bool opens_branch(Role role) {
   return role == Role::attention || role == Role::mixer || role == Role::feed_forward;
 }
 
+// A new linear layer's gain grows with the width. The values for language models suit a width up to
+// 512, and this is how far a wider one is from that.
+double width_share(const Stream& stream) {
+  if (!stream.reads_tokens || stream.embedding_rms >= large_embedding_rms) return 1;
+  return std::min(512 / static_cast<double>(stream.width), 1.0);
+}
+
 // A branch that is handed more writes more, which compounds with depth until the final tanh
 // saturates. So the deeper the stream, the sooner the curve must bound a branch's input.
 double token_level(const Stream& stream, bool opens) {
@@ -66,19 +73,18 @@ double branch_share(const Stream& stream) {
   return is_exempt ? 1 : std::sqrt(deep / depth);
 }
 
-// A tied head gives the input token a logit that grows with the width, and any head's first steps
-// grow so too. No norm dilutes them here, so a wide model starts its stream and its head smaller.
-double width_share(const Stream& stream) {
-  if (!stream.reads_tokens || stream.embedding_rms >= large_embedding_rms) return 1;
-  return std::min(512 / static_cast<double>(stream.width), 1.0);
-}
-
-// The rms of the embeddings. At 1 they would drown what a wide model's branches add.
+// The rms of the embeddings. At 1 they would drown what a wide model's branches add, and give a
+// tied head one large logit to unlearn.
 double first_rms(const Stream& stream) { return std::max(width_share(stream), least_rms); }
 
-// The weight takes this cut. With a smaller alpha beside a large weight, the head learns too
-// slowly.
-double head_output(const Stream& stream) { return 1.2 * std::sqrt(width_share(stream)); }
+// A wide gated block squares each token's size, and no norm stops that from compounding, so it gets
+// less. Attention does not: its logits would stay flat. The head's cut is in its weight, since it
+// learns too slowly with a small alpha.
+double token_output(const Stream& stream, Role role) {
+  const double share = std::sqrt(first_rms(stream));
+  if (role == Role::final) return 1.2 * std::sqrt(share);
+  return opens_branch(role) ? branch_share(stream) * (role == Role::feed_forward ? share : 1) : 1;
+}
 
 // A norm lifts the faint tokens of a picture or a sound, a class token above all, far more than
 // the mean one. A larger output stands in for that. It falls with the width as the next layer's
@@ -167,10 +173,10 @@ Start automatic_start(const Stream& stream, const Site& site) {
     // A stream of tokens grows to the same size however small it starts.
     const bool opens = opens_branch(site.role);
     const double expected = std::max(rms, opens || carries_stream(site.role) ? 1 : growth(stream));
-    const double output = site.role == Role::final ? head_output(stream)
-                          : opens                  ? branch_share(stream)
-                                                   : 1;
-    const double level = token_level(stream, opens);
+    const double output = token_output(stream, site.role);
+    // A wide stream starts smaller, so alpha starts larger for the curve to bound it as soon.
+    const double smaller = opens ? first_rms(stream) : std::sqrt(first_rms(stream));
+    const double level = std::min(token_level(stream, opens) / smaller, bounding_level);
     return {level / expected, output * (expected / rms / level)};
   }
   const Aim aim = signal_aim(stream, site.role);

@@ -176,6 +176,14 @@ TEST(Recipe, AutoGivesAWideModelsBranchesANarrowOnesOutputUpToALimit) {
   }
 }
 
+TEST(Recipe, AutoHalvesAWideFeedForwardBlocksInputAndNotAttentions) {
+  for (const auto& [role, output] : {std::pair{Role::attention, 1.0}, {Role::feed_forward, 0.5}}) {
+    const auto start = dyt::starting_values(Recipe::automatic, {2048, 4, true}, {role, false, 1});
+    EXPECT_NEAR(start.alpha, 0.3, 1e-9);
+    EXPECT_NEAR(start.alpha * start.weight, output, 1e-9);
+  }
+}
+
 TEST(Recipe, AutoStartsAWideModelsEmbeddingsSmaller) {
   for (const auto& [width, rms] : {std::pair{512, 1.0}, {1024, 0.5}, {2048, 0.25}, {8192, 0.25}}) {
     const dyt::Stream stream{.width = width, .reads_tokens = true, .embedding_rms = 0.02};
@@ -197,10 +205,9 @@ TEST(Recipe, AutoHoldsADeepLanguageModelsAlphas) {
 }
 
 TEST(Recipe, AutoStartsAWideLanguageModelWithSmallLogits) {
-  for (const auto& [width, output] : {std::pair{64, 1.2}, {512, 1.2}, {2048, 0.6}}) {
+  for (const auto& [width, output] : {std::pair{64, 1.2}, {512, 1.2}, {2048, 0.6 * std::sqrt(2)}}) {
     const dyt::Site site{.role = Role::final, .input_rms = 1};
     const auto start = dyt::starting_values(Recipe::automatic, {width, 2, true}, site);
-    EXPECT_EQ(start.alpha, 0.1);
     EXPECT_NEAR(start.alpha * start.weight, output, 1e-9);
   }
 }

@@ -22,7 +22,7 @@ def script(monkeypatch):
         sys.modules.pop(file.stem, None)
 
 
-@pytest.mark.parametrize("name", ["speed", "gpu", "onnx", "engines", "folding"])
+@pytest.mark.parametrize("name", ["speed", "gpu", "engines"])
 def test_the_page_shows_the_committed_results(script, name):
     report = script("report")
     page = (ROOT / f"docs/measurements/{name}.md").read_text("utf-8")

@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import runpy
 
 import pytest
 from docs.pages import PAGES, ROOT, code_spans, page_name
@@ -21,6 +22,11 @@ def test_the_command_line_reference_has_each_environment_variable():
         variables - words_in_code((ROOT / "docs/reference/command-line.md").read_text("utf-8"))
         == set()
     )
+
+
+def test_the_lists_of_names_and_commands_are_those_of_the_package():
+    for page, text in runpy.run_path(str(ROOT / "tools/reference.py"))["pages"]().items():
+        assert page.read_text("utf-8") == text, "run python tools/reference.py"
 
 
 def test_the_c_reference_has_each_function():

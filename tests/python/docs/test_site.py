@@ -34,7 +34,7 @@ def test_the_command_line_reference_explains_each_option(site, name):
 
 
 def test_links_reach_a_generated_heading_and_a_source_file(site):
-    assert "python.html#dyt.check" in (site / "guides/monitor-training.html").read_text("utf-8")
+    assert "python.html#dyt.check" in (site / "guides/train-from-scratch.html").read_text("utf-8")
     header = "include/dyt/cuda.h"
     assert f"../source/{header}.txt" in (site / "guides/run-on-a-gpu.html").read_text("utf-8")
     assert (site / f"source/{header}.txt").read_bytes() == (ROOT / header).read_bytes()
