@@ -23,6 +23,7 @@ nav:
       - guides/read-the-verdict.md
       - guides/probe-the-norms.md
       - guides/save-and-load.md
+      - guides/fine-tune.md
       - guides/export-to-onnx.md
       - guides/run-in-int8.md
       - guides/run-on-a-gpu.md

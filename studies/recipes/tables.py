@@ -93,25 +93,8 @@ def squashes(outcomes: dict[str, Outcome]) -> str:
     return table(["layer", "nats a byte", "published for ViT-B, top-1"], rows)
 
 
-def settings(outcomes: dict[str, Outcome]) -> str:
-    sizes = ("width", "depth", "batch", "steps", "rate")
-    rows = (
-        [
-            f"`{name}`",
-            *(f"{outcome.header['setting'][size]:g}" for size in sizes),
-            str(len(outcome.runs)),
-            str(max(run["seconds"] for run in outcome.runs)),
-        ]
-        for name, outcome in outcomes.items()
-        if name not in (*CONTESTS, "long")
-    )
-    machines = {"{processor}, torch {torch}".format(**o.header) for o in outcomes.values()}
-    head = ["study", "width", "blocks", "batch", "steps", "rate", "runs", "longest run, s"]
-    return f"{table(head, rows)}\n\nMeasured on one core of an {' and '.join(sorted(machines))}."
-
-
 def rewritten(page: str, outcomes: dict[str, Outcome]) -> str:
-    makers = (contests, families, squashes, settings)
+    makers = (contests, families, squashes)
     return with_blocks(page, {make.__name__: make(outcomes) for make in makers})
 
 

@@ -77,7 +77,7 @@ class Int8Export:
         if "input_ids" in made_up.shapes and "length" in made_up.fixed:
             task = task.limited_to(made_up.fixed["length"])
         self._dataset = Dataset(task, found.examples if found else None)
-        self._doubt = origin.doubt_about(
+        self._doubt = origin.leakage_caveat(
             record, reading.fingerprint(found.digests() if found else [])
         )
 

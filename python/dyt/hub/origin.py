@@ -64,7 +64,7 @@ def was_fitted_on(record: dict[str, Any], data_fingerprint: str | None) -> bool:
     return bool(_runs_on(record, data_fingerprint))
 
 
-def doubt_about(record: dict[str, Any], data_fingerprint: str | None) -> str | None:
+def leakage_caveat(record: dict[str, Any], data_fingerprint: str | None) -> str | None:
     """Why this data's held-out examples may not be new to the folder's model, if they may not."""
     # Runs that name no task are of a release that held out other examples, and fewer.
     if any(run.get("task") is None for run in _runs_on(record, data_fingerprint)):

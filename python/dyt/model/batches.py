@@ -87,7 +87,7 @@ def run_watched(model: nn.Module, batch: Batch) -> Any:
 
 
 @contextlib.contextmanager
-def looking(model: nn.Module) -> Iterator[None]:
+def inspecting(model: nn.Module) -> Iterator[None]:
     """Eval mode and no gradients. Whatever a forward pass does to the model is undone."""
     with restoring_state(model), isolated_eval(model):
         yield

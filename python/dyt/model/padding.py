@@ -20,7 +20,7 @@ from dyt.model.batches import (
     Batch,
     Call,
     few_examples,
-    looking,
+    inspecting,
     run_watched,
     token_rows,
     watching,
@@ -150,7 +150,7 @@ class _Measurement:
                 sketch.nan_to_num(0, 0, 0).view(*tokens.shape[:-1], _SKETCH_WIDTH).cpu()
             )
 
-        with looking(self._model), watching(self._layers, see, replace):
+        with inspecting(self._model), watching(self._layers, see, replace):
             run_watched(self._model, batch)
         return sketches
 

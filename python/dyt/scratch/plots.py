@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dyt.common.tables import printable
 from dyt.layer import DyT
-from dyt.model.batches import Call, looking, run_watched, token_rows, watching
+from dyt.model.batches import Call, inspecting, run_watched, token_rows, watching
 from dyt.model.examples import Example, required_inputs
 from dyt.model.norms import find_norms
 from dyt.ops.formula import SQUASHES, squash_input
@@ -59,7 +59,7 @@ def plot_curves(model: nn.Module, example_inputs: Example) -> Figure:
         rows = rows[picks[: max(_POINTS // rows.shape[1], 8)].to(rows.device)].float()
         points.setdefault(call[0], (rows.cpu(), _bare_output(layer, rows).cpu()))
 
-    with looking(model), watching(names, see):
+    with inspecting(model), watching(names, see):
         run_watched(model, inputs)
     if not points:
         raise ValueError("no LayerNorm, RMSNorm or DyT of the model ran on example_inputs")

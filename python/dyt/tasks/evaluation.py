@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dyt._core.measures import FEWEST_FOR_AN_INTERVAL, Kind
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tables import Table
-from dyt.model.batches import Batch, check_model, checked, looking
+from dyt.model.batches import Batch, check_model, checked, inspecting
 from dyt.tasks import labelled
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Encoded, Processing
@@ -122,7 +122,7 @@ def evaluate(
     task = task_for(original, Processing(decoder=processor, head=head))
     scoring = Scoring(task, has_labels=labels is not None)
     given = [] if labels is None else _flat(labels)
-    with looking(model), looking(original):
+    with inspecting(model), inspecting(original):
         for batch in checked(batches):
             own = None if labels is not None else batch.get("labels")
             given += scoring.add(model, Encoded(batch), own)

@@ -46,7 +46,3 @@ def add(curve: Curve, norm: Norm, rows: Tensor) -> None:
             f"the input of {norm.name} has a NaN, an infinity or a value past 1e30; check the "
             "batches, and run the model in float32 if it overflows in half precision"
         ) from None
-
-
-def first_input(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
-    return args[0] if args else next(iter(kwargs.values()))

@@ -17,7 +17,7 @@ from dyt.model.batches import (
     check_model,
     checked,
     few_examples,
-    looking,
+    inspecting,
     run_watched,
     sent_to,
     token_rows,
@@ -87,7 +87,7 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
 
     padding = Padding(model, layers)
     for batch in itertools.chain([first], remaining):
-        with looking(model), watching(layers, functools.partial(see, batch, padding.of(batch))):
+        with inspecting(model), watching(layers, functools.partial(see, batch, padding.of(batch))):
             run_watched(model, batch)
 
     seen = [watcher.result() for watcher in watchers.values() if watcher.tokens]

@@ -62,7 +62,6 @@ DATA = {
     "/usr/share/datasets/fashion-mnist": _pictures,
     "wikitext-2-valid.txt": _sentences,
     "tinyshakespeare.txt": _sentences,
-    "gcide.txt": _sentences,
     "stsb-en-train.csv": _pairs,
     "stsb-en-dev.csv": _pairs,
 }

@@ -27,15 +27,15 @@ from dyt.ops.checks import checked_squash
 from dyt.tasks.choosing import task_for
 from dyt.tasks.task import Task
 from dyt.trained.fitting.batch_sample import all_of, draw
-from dyt.trained.fitting.coverage import account_for_idle, reached_norms
+from dyt.trained.fitting.coverage import check_unreached, reached_norms
 from dyt.trained.fitting.fit_batches import MAX_BATCHES
 from dyt.trained.fitting.front_end import FrontEnd, Memory
 from dyt.trained.fitting.select_best import (
     MOST_HELD_OUT,
     Judge,
     Layers,
+    batches_to_judge_carrier,
     beats,
-    enough_of,
     hold_out,
     is_in_doubt,
     prefers_second,
@@ -196,7 +196,7 @@ class Calibration:
             else:
                 self._best_curves(may_swap)
             replaced = set(self._norms).difference(self._model.modules())
-            account_for_idle(self._model, [n for m, n in self._norms.items() if m not in replaced])
+            check_unreached(self._model, [n for m, n in self._norms.items() if m not in replaced])
         except BaseException:
             self._original.restore()
             raise
@@ -214,7 +214,9 @@ class Calibration:
 
     def _carry(self) -> tuple[Judge, list[float]]:
         try:
-            judge = Judge(self._task, self._model, enough_of(self._judged), self._dtype)
+            judge = Judge(
+                self._task, self._model, batches_to_judge_carrier(self._judged), self._dtype
+            )
         except NoTensor:
             raise Unsuitable("its output holds no tensor by which to check the result") from None
         narrow = narrowest(self._model, self._dtype)
@@ -333,14 +335,14 @@ def _check_carrier(front_end: FrontEnd, method: str) -> None:
         raise Unsuitable('"auto" leaves a post-norm model ordinary, so that it can be trained')
 
 
-class Outlook(NamedTuple):
+class FitPreview(NamedTuple):
     carries: bool
     is_pre_norm: bool  # whether any of its streams is
     tokens: int  # that the fit wants
     examples: int  # the most that it holds, if they are as large as the one that was traced
 
 
-def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> Outlook:
+def preview_fit(model: nn.Module, batch: Batch, keep: Selection, method: str) -> FitPreview:
     """What a trace shows of `method`. Raises ValueError if it is "carrier" and does not apply."""
     norms, kept = reached_norms(model, batch, [], [], keep)
     front_end, carries = FrontEnd(model, batch, norms.values(), kept), method != "curve"
@@ -354,7 +356,7 @@ def outlook(model: nn.Module, batch: Batch, keep: Selection, method: str) -> Out
     streams = front_end.streams(carries)
     examples = front_end.most_batches_like(batch, streams) * len(tensors_in(dict(batch))[0])
     is_pre_norm = not all(stream.is_post_norm for stream in streams)
-    return Outlook(carries, is_pre_norm, tokens_wanted(streams, carries), examples)
+    return FitPreview(carries, is_pre_norm, tokens_wanted(streams, carries), examples)
 
 
 def _plain_swap(norms: dict[nn.Module, Norm], squash: str) -> Layers:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from dyt.model.batches import Batch, Call, looking, run_watched, sent_to, watching
+from dyt.model.batches import Batch, Call, inspecting, run_watched, sent_to, watching
 from dyt.model.dummy_inputs import comes_from
 from dyt.model.norms import Norm, find_norms
 from dyt.model.selection import Selection, select
@@ -53,7 +53,7 @@ def reached_norms(
             if (norm := norms[call[0]]).convertible and norm.role != "unknown":
                 curves.tokens_of(norm, x)  # which names a norm that a batch does not fit
 
-        with looking(model), watching(unseen, see):
+        with inspecting(model), watching(unseen, see):
             run_watched(model, batch)
         if any(norms[module].role == "unknown" for module in reached):
             traced = find_norms(model, sent_to(model, batch))
@@ -63,7 +63,7 @@ def reached_norms(
 
     def is_missing() -> bool:
         chosen = _chosen(model, list(norms.values()), keep) if unseen else []
-        return any(norm.module in unseen and not _may_be_idle(model, norm) for norm in chosen)
+        return any(norm.module in unseen and not _may_be_unreached(model, norm) for norm in chosen)
 
     for batch in used:
         if unseen:
@@ -78,7 +78,7 @@ def reached_norms(
     return chosen, [n for n in norms.values() if n.can_be_fitted and n.module not in chosen]
 
 
-def _may_be_idle(model: nn.Module, norm: Norm) -> bool:
+def _may_be_unreached(model: nn.Module, norm: Norm) -> bool:
     """Whether it is by design, or by a router's choice, that no batch need reach this norm."""
     path = norm.name.split(".")
     parents = (model.get_submodule(".".join(path[:end])) for end in range(len(path)))
@@ -86,9 +86,9 @@ def _may_be_idle(model: nn.Module, norm: Norm) -> bool:
     return is_stock or "expert" in norm.name.lower()
 
 
-def account_for_idle(model: nn.Module, idle: list[Norm]) -> None:
+def check_unreached(model: nn.Module, idle: list[Norm]) -> None:
     """A norm that stays computes what it did. A DyT that was never fitted would not."""
-    if missing := [norm.name for norm in idle if not _may_be_idle(model, norm)]:
+    if missing := [norm.name for norm in idle if not _may_be_unreached(model, norm)]:
         raise ValueError(
             f"no batch reaches {', '.join(missing)} with 2 tokens that are not padding; pass a "
             f"list with batches that do, or leave the norms as they are with keep={missing}"

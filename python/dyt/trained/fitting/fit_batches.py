@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dyt._core import converter as core
 from dyt.common.tensors import tensors_in
-from dyt.model.batches import Batch, looking, run_watched
+from dyt.model.batches import Batch, inspecting, run_watched
 from dyt.model.checking import trying_quietly
 from dyt.model.positions import position_limit
 
@@ -62,7 +62,7 @@ def with_more_text(model: nn.Module, data: Data, table_sizes: Sequence[int]) -> 
     longest = max(ids.shape[1] for ids in texts)
     more = core.more_texts(tokens.tolist(), longest, vocabulary, positions)
     for length, kind in itertools.groupby(more, lambda each: each.length):
-        with trying_quietly(), looking(model):  # A model may take only one length.
+        with trying_quietly(), inspecting(model):  # A model may take only one length.
             run_watched(model, {key: tokens[None, :1].repeat(1, min(length, 2 * longest))})
             for each in kind:
                 few += [len(batches)] if each.is_among_few else []

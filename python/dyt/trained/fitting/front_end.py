@@ -16,7 +16,7 @@ from dyt._core.graph import Linear, Stream, lies_on_a_stream
 from dyt.common.errors import trying_input
 from dyt.common.modes import isolated_eval, unfused
 from dyt.layer import DyT
-from dyt.model.batches import Batch, device_of, few_examples, looking, run
+from dyt.model.batches import Batch, device_of, few_examples, inspecting, run
 from dyt.model.dummy_inputs import comes_from
 from dyt.model.norms import Norm
 from dyt.model.padding import Padding
@@ -217,7 +217,7 @@ class FrontEnd:
         found: dict[nn.Module, Tensor] = {}
         lasts = [self._norms_on([stream])[-1] for stream in streams]
         with contextlib.ExitStack() as stack:
-            for context in (looking(self._model), unfused(), fast_products(self._model)):
+            for context in (inspecting(self._model), unfused(), fast_products(self._model)):
                 stack.enter_context(context)
             for norm in lasts:
                 layers.get(norm.module, norm.module).register_forward_hook(
@@ -246,7 +246,7 @@ class FrontEnd:
         tapped |= {writer.linear.weight: True for stage in stages for writer in stage.writers}
         new_pass: Callable[..., Pass[object] | Replay[object]]
         if self._way == "again for each norm":
-            new_pass = functools.partial(Replay, context=lambda: looking(model))
+            new_pass = functools.partial(Replay, context=lambda: inspecting(model))
         else:
             context = self._snapshot.watching_writes
             new_pass = functools.partial(Pass, device=device_of(model), context=context)

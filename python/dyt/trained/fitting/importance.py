@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.common.modes import unfused
-from dyt.model.batches import Batch, Call, looking, run, watching
+from dyt.model.batches import Batch, Call, inspecting, run, watching
 from dyt.model.checking import trying_quietly
 from dyt.model.norms import Norm
 from dyt.model.outputs import read_output
@@ -42,7 +42,7 @@ def sensitivities(
 
     with (
         trying_quietly(),
-        looking(model),
+        inspecting(model),
         _differentiable(model),
         watching(weights, replace=follow),
     ):

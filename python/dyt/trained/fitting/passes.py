@@ -16,7 +16,7 @@ from dyt._core import converter as core
 from dyt.common.tensors import storage_of
 from dyt.common.torch_internals import TorchDispatchMode, name_of
 from dyt.layer import DyT
-from dyt.model.batches import Batch, Call, looking, run, run_watched, watching
+from dyt.model.batches import Batch, Call, inspecting, run, run_watched, watching
 from dyt.model.norms import Norm
 from dyt.model.padding import RealTokens
 from dyt.model.products import operands_of
@@ -55,7 +55,7 @@ def follow(model: nn.Module, route: Route, norms: Norms) -> None:
     def see(call: Call, x: Tensor) -> None:
         route.calls[call] = x.shape, _glimpse(x)
 
-    with looking(model), watching(norms, see):
+    with inspecting(model), watching(norms, see):
         run_watched(model, route.batch)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
-from dyt.model.batches import Batch, few_examples, looking, run_watched, watching
+from dyt.model.batches import Batch, few_examples, inspecting, run_watched, watching
 from dyt.model.checking import trying_quietly
 from dyt.model.dummy_inputs import argument_names
 from dyt.model.variations import variations
@@ -51,7 +51,7 @@ def _trimmed(batch: Batch) -> Batch:
     return few_examples(batch, torch.arange(count))
 
 
-def enough_of(batches: list[Batch]) -> list[Batch]:
+def batches_to_judge_carrier(batches: list[Batch]) -> list[Batch]:
     """To judge a carrier by. Two long texts tell as much as four."""
     ids = batches[0].get("input_ids")
     return batches[:2] if isinstance(ids, Tensor) and ids.shape[-1] >= _LONG_TEXT else batches
@@ -65,7 +65,7 @@ class Judge:
     ) -> None:
         self._model, self._dtype = model, dtype
         trimmed = (Encoded(_trimmed(batch)) for batch in batches)
-        with looking(task.model), running_in(task.model, None):
+        with inspecting(task.model), running_in(task.model, None):
             self._reference = Reference(task, trimmed, writes=False, remembers_all=True)
 
     def distances(self, layers: Layers | None = None) -> list[float]:
@@ -74,7 +74,7 @@ class Judge:
         Each is 1 at the limit of the verdict "close".
         """
         layers = layers or {}
-        with looking(self._model), running_in(self._model, self._dtype, layers.values()):
+        with inspecting(self._model), running_in(self._model, self._dtype, layers.values()):
             try:
                 quality = self._reference.compare(self._model, context=substituted(layers))
             except OtherShape:  # as when a router sends other tokens on
@@ -92,7 +92,7 @@ def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batc
     example = few_examples(batches[0], torch.arange(2))
     for _, inputs in variations(example, argument_names(model.forward)):
         is_taken = False
-        with trying_quietly(), looking(model):
+        with trying_quietly(), inspecting(model):
             run_watched(model, inputs)
             is_taken = True
         if is_taken:

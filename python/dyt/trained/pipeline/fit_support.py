@@ -16,7 +16,7 @@ from dyt.common.workspace import FITTED, REGRESSIONS, Workspace
 from dyt.hub.loading import from_pretrained
 from dyt.model.batches import Batch, few_examples
 from dyt.tasks.dataset import Dataset
-from dyt.trained.fitting.calibration import Outlook
+from dyt.trained.fitting.calibration import FitPreview
 from dyt.trained.fitting.fit_batches import MAX_BATCHES
 from dyt.trained.pipeline.checkpoints import load_tensors, save_tensors
 from dyt.trained.pipeline.generated_text import GeneratedText
@@ -34,14 +34,14 @@ def small_example(batch: Batch) -> Batch:
 
 
 def fitted_batches(
-    dataset: Dataset, seed: int, outlook: Outlook, generated_text: GeneratedText | None
+    dataset: Dataset, seed: int, preview: FitPreview, generated_text: GeneratedText | None
 ) -> list[Batch]:
     if dataset.task.processing.modality != "text":
         epoch = dataset.epoch(seed)
         first = next(epoch)
-        count = min(outlook.examples // len(tensors_in(dict(first))[0]), MAX_BATCHES - 1)
+        count = min(preview.examples // len(tensors_in(dict(first))[0]), MAX_BATCHES - 1)
         return [first, *itertools.islice(epoch, count)]
-    tokens = min(outlook.tokens, _MAX_TOKENS)
+    tokens = min(preview.tokens, _MAX_TOKENS)
     if generated_text:
         return [{"input_ids": ids} for ids in generated_text.to_fit(tokens).split(_BATCH)]
     batches: list[Batch] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -12,8 +11,7 @@ from torch import Tensor, nn
 from dyt.common.modes import evaluating
 from dyt.common.timing import Clock, Job, clock_for, interleave, quartiles
 from dyt.layer import DyT
-from dyt.model.batches import Batch, device_of, run, run_watched
-from dyt.trained.curves import first_input
+from dyt.model.batches import Batch, Call, device_of, run, run_watched, watching
 
 _ROUNDS = 9
 _SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.04, 1.5, 1
@@ -42,17 +40,12 @@ def time_both(original: nn.Module, converted: nn.Module, batch: Batch) -> dict[s
 
 
 def _inputs(model: nn.Module, names: list[str], batch: Batch) -> dict[str, Tensor]:
-    inputs: dict[str, Tensor] = {}
-
-    def keep(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs.setdefault(name, first_input(args, kwargs))
-
-    with contextlib.ExitStack() as hooks:
-        for name in names:
-            register = model.get_submodule(name).register_forward_pre_hook
-            hooks.enter_context(register(functools.partial(keep, name), with_kwargs=True))
+    """The input of each named layer, at its first call."""
+    layers = {model.get_submodule(name): name for name in names}
+    inputs: dict[Call, Tensor] = {}
+    with watching(layers, inputs.__setitem__):
         run_watched(model, batch)
-    return inputs
+    return {layers[layer]: x for (layer, earlier_calls), x in inputs.items() if not earlier_calls}
 
 
 def _race(clock: Clock, norm: Job, dyt: Job, *, seconds: float) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def score_folder(
                 update(len(scoring.quality.examples) / min(most, found.count if found else most))
         if not (seen := scoring.quality.examples):
             raise UserError("the data is too short to score; pass more")
-        doubt = origin.doubt_about(record, fingerprint)
+        doubt = origin.leakage_caveat(record, fingerprint)
         verdict = judge(model, scoring.quality, is_builtin=found is None, doubt=doubt)
     labels: list[Any] = [each.label for each in seen if each.label is not None]
     evaluation = scoring.result(labels)

@@ -31,7 +31,7 @@ from dyt.tasks.quality import Quality, Reference
 from dyt.tasks.task import Sample
 from dyt.tasks.verdict import judge
 from dyt.trained.distilling.distillation import Distiller, Step
-from dyt.trained.fitting.calibration import Batches, Calibration, outlook
+from dyt.trained.fitting.calibration import Batches, Calibration, preview_fit
 from dyt.trained.fitting.coverage import norms_to_replace
 from dyt.trained.pipeline import fit_support, saving
 from dyt.trained.pipeline.checkpoints import Checkpoints, deferred_interrupt
@@ -76,7 +76,7 @@ class Conversion:
         self.task, self.original = self.subject.task, self.subject.model
         self._data_fingerprint = fingerprint(digests)
         before = self._earlier.record if self._earlier else {}
-        self._doubt = origin.doubt_about(before, self._data_fingerprint)
+        self._doubt = origin.leakage_caveat(before, self._data_fingerprint)
         self._dtype = request.dtype or before.get("dtype", "float32")
         self.dtype: torch.dtype = getattr(torch, self._dtype)
         self._is_int8 = request.int8 or before.get("int8", False)
@@ -90,7 +90,7 @@ class Conversion:
         self._norms = norms_to_replace(self.original, self._example, request.keep)
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         method = "curve" if wants_curves else request.method
-        self._outlook = outlook(self.original, self._example, request.keep, method)
+        self._preview = preview_fit(self.original, self._example, request.keep, method)
         self.quality: dict[str, Quality] = {}
         self.history: list[dict[str, Any]] = []
         self.samples: list[Sample] = []
@@ -206,10 +206,10 @@ class Conversion:
             return fitted
         request = self._request
         batches = self._batches
-        rotates = self._is_int8 and self._outlook.is_pre_norm
-        if self._may_refit or self._outlook.carries or rotates:
+        rotates = self._is_int8 and self._preview.is_pre_norm
+        if self._may_refit or self._preview.carries or rotates:
             batches = fit_support.fitted_batches(
-                self.dataset, self._seed, self._outlook, self._generated_text
+                self.dataset, self._seed, self._preview, self._generated_text
             )
         model = fit_support.sharing_weights(self.original)
         with stage("Fitting each DyT") as update:
@@ -223,7 +223,7 @@ class Conversion:
                 memory=fit_support.Regressions(self._workspace),
             )
             # The plain swap is measured, and saved if it is the best, under its own name.
-            method = request.method if self._outlook.carries else "curve"
+            method = request.method if self._preview.carries else "curve"
             calibration.run(
                 "even" if self._is_int8 else method, may_swap=False, may_refit=self._may_refit
             )
