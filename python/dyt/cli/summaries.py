@@ -70,12 +70,13 @@ def conversion_summary(result: ConvertedFolder, output: Path) -> str:
     kept: dict[str, list[str]] = {}
     for name, reason in record["kept"].items():
         kept.setdefault(reason, []).append(name)
-    speed = whole["dyt"]["median"] / whole["norm"]["median"]
+    least, most = (whole["dyt"][a] / whole["norm"][b] for a, b in (("q1", "q3"), ("q3", "q1")))
+    speed = f"{least:.2f} to {most:.2f}" if most > least else f"roughly {least:.1f}"
     lines = [
         f"Replaced {len(record['replaced'])} norms with DyT, by the method {record['method']}.",
         *(f"Left {_some(names)}: {reason}." for reason, names in kept.items()),
-        f"Saved the {STAGES[record['saved']]} model. The whole model takes {speed:.2f} times as "
-        "long as the original.",
+        f"Saved the {STAGES[record['saved']]} model.",
+        f"The whole model took {speed} times as long as the original.",
     ]
     if record["method"] == "carrier":
         lines.append(_CARRIED.format(record["added_bytes"] / 1e6))

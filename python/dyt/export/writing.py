@@ -1,4 +1,9 @@
-"""Exports a model, makes the file refuse the input sizes at which it is wrong, and checks it."""
+"""Exports a model, makes the file refuse the input sizes at which it is wrong, and checks it.
+
+A trace follows one side of each branch on a size, and records that condition as a guard. Most
+guards only chose between equal ways to compute. So the file is run against the model at sizes that
+break each guard, and only a guard that makes a difference is written into the file as a limit.
+"""
 
 from __future__ import annotations
 

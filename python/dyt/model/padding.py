@@ -1,8 +1,15 @@
 """Finds which tokens are padding at each call of each norm, by changing what is under the masks.
 
-The rows that change with it are padding. That shows how a mask lies over the norm's input, which
-then holds for later batches at no cost. Where no layout explains the rows, as when a router gathers
-tokens for an expert, every padded batch is measured.
+A fit must leave padding out, but a norm's input need not have the shape of any mask: a model may
+transpose its tokens, flatten them, or add some of its own. So a batch is run twice, with different
+values at the padded positions, and the rows of each norm's input are compared. The rows that
+changed are padding.
+
+Those rows are then matched with a `Layout`, which is one way to map a mask onto a tensor's tokens
+(see masks.py). A layout that matches is remembered, and later batches need no extra pass. Where
+none does, as when a router gathers tokens for an expert, every padded batch is run twice.
+
+Rows are compared by a sketch: their channels, averaged down to 16 values.
 """
 
 from __future__ import annotations
@@ -36,8 +43,8 @@ from dyt.model.masks import (
 
 # Gives a flag for each token of a call, flattened, or None if all are real.
 RealTokens = Callable[[Call, Shape], Tensor | None]
-# The layouts that explain a call: none if it has no padding, and None if it has to be measured.
-_Verdict = list[Layout] | None
+# The layouts that match a call: an empty list if it has no padding, and None if none matches.
+_Match = list[Layout] | None
 
 _SKETCH_WIDTH = 16
 # Where padding leaks into real tokens, it still changes this many times as much as they do.
@@ -54,7 +61,7 @@ class Layer(Protocol):
 class Padding:
     def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer]) -> None:
         self._model, self._layers = model, layers
-        self._known: dict[tuple[Call, int, tuple[str, ...]], _Verdict] = {}
+        self._known: dict[tuple[Call, int, tuple[str, ...]], _Match] = {}
         self._added_are_real: bool | None = None
 
     def of(self, batch: Batch) -> RealTokens:
@@ -86,7 +93,7 @@ class Padding:
                 flags = flags_by(tuple(layouts), shape)
                 if flags and all(torch.equal(flags[0], other) for other in flags[1:]):
                     return flags[0]
-                learn()  # PreviousRun batches could not tell these layouts apart.
+                learn()  # Earlier batches could not tell these layouts apart.
             if (layouts := self._known.get(key, [])) is None:
                 return measurement().unchanged(call, shape)
             return next(iter(flags_by(tuple(layouts), shape)), None)
@@ -94,14 +101,14 @@ class Padding:
         return real
 
     def _learn(self, measurement: _Measurement) -> None:
-        verdicts = measurement.verdicts()
+        matches = measurement.matches()
         if self._added_are_real is None:
-            self._added_are_real = measurement.added_tokens_matter(verdicts)
-        for call, verdict in verdicts.items():
+            self._added_are_real = measurement.added_tokens_matter(matches)
+        for call, match in matches.items():
             key = (call, len(measurement.shapes[call]), tuple(measurement.masks))
             earlier = self._known.get(key, [])
-            both = [layout for layout in verdict or () if layout in (earlier or ())]
-            self._known[key] = None if earlier is None else both or verdict
+            both = [layout for layout in match or () if layout in (earlier or ())]
+            self._known[key] = None if earlier is None else both or match
 
 
 class _Measurement:
@@ -186,10 +193,10 @@ class _Measurement:
                 return {call: names for call in self.shapes if self._change(call, after).any()}
         return {}
 
-    def verdicts(self) -> dict[Call, _Verdict]:
+    def matches(self) -> dict[Call, _Match]:
         layouts_of = functools.cache(self.masks.layouts)
         unmasked = functools.cache(lambda: self._sketches(without_masks(self._other, self.masks)))
-        verdicts: dict[Call, _Verdict] = {}
+        matches: dict[Call, _Match] = {}
         latest: dict[Shape, list[Layout]] = {}
         latest_zeroed: dict[Shape, list[Layout]] = {}
         reads_padding, foreign = False, self._foreign_masks()
@@ -213,29 +220,33 @@ class _Measurement:
                 latest[shape] = found
             elif len(shape) > 1:
                 reads_padding |= bool(change.count_nonzero() > self._most_padding() * len(change))
-            verdicts[call] = found or (None if change.any() else [])
+            matches[call] = found or (None if change.any() else [])
         if reads_padding:  # As Whisper does: its padding is input like any other.
-            return {call: verdict or [] for call, verdict in verdicts.items()}
+            return {call: match or [] for call, match in matches.items()}
         # An expert that got no padding this time may get some the next.
-        gathers = any(v is None and len(self.shapes[call]) == 1 for call, v in verdicts.items())
+        gathers = any(v is None and len(self.shapes[call]) == 1 for call, v in matches.items())
         return {
-            call: None if gathers and not verdict and len(self.shapes[call]) == 1 else verdict
-            for call, verdict in verdicts.items()
+            call: None if gathers and not match and len(self.shapes[call]) == 1 else match
+            for call, match in matches.items()
         }
 
     def _most_padding(self) -> float:
-        """Half way from the share of tokens that are padding to that of examples with any."""
+        """The share of changed tokens above which the model is taken to read its padding.
+
+        If it ignores padding, only the padded tokens change. If it reads it, every token of a
+        padded example does. The limit lies half way between those two shares.
+        """
         shares = (
             (~m).float().mean() + (~m).any(dim=-1).float().mean() for m in self.masks.values()
         )
         return float(max(shares)) / 2
 
-    def added_tokens_matter(self, verdicts: dict[Call, _Verdict]) -> bool | None:
+    def added_tokens_matter(self, matches: dict[Call, _Match]) -> bool | None:
         """Tokens that a model appends may be a picture's, or Longformer's own padding."""
         real, added = {}, {}
-        for call, verdict in verdicts.items():
+        for call, match in matches.items():
             shape = self.shapes[call]
-            for layout in verdict or ():
+            for layout in match or ():
                 if layout.form == "start" and self.masks.adds_tokens(layout, shape):
                     with_them, without = (self.masks.flags(layout, shape, b) for b in (True, False))
                     assert with_them is not None

@@ -1,6 +1,8 @@
 """Fills the core's graph from one forward pass. Every query on that graph is the core's.
 
-Values are tracked by storage, so a view makes no node and a write in place comes out right.
+A dispatch mode sees each ATen operator, and adds a node for it. Module hooks record which module
+was running, and make all the operators of a norm into one node. Values are tracked by their
+storage, so a view makes no node, and a write in place replaces the node that its readers see.
 """
 
 from __future__ import annotations
@@ -89,9 +91,9 @@ class _Call(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    refits = False  # A fold gives no bias to nn.MultiheadAttention, and the converter does.
-
     """A subclass may extend the public methods, to see more than the graph holds."""
+
+    refits = False  # A fold gives no bias to nn.MultiheadAttention, and the converter does.
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ from dyt.trained.fitting.applying import bias_of, install, new_layer
 from dyt.trained.fitting.fit_batches import MAX_BATCHES, Data, with_more_text, within_memory
 from dyt.trained.fitting.importance import sensitivities
 from dyt.trained.fitting.lockstep import Pass, Replay
-from dyt.trained.fitting.passes import Disturbed, FirstOutputs, Passes, Route, follow
+from dyt.trained.fitting.passes import FirstOutputs, PassDiverged, Passes, Route, follow
 
 # How the passes run. Each is tried if the one before it fails, and takes longer.
 Running = Literal["together", "by their own routes", "again for each norm"]
@@ -193,7 +193,7 @@ class FrontEnd:
             if self._way != "together":
                 for route in (r for r in self._routes if None in r.calls.values()):
                     follow(self._model, route, self._norms)
-            with contextlib.suppress(Disturbed), self._running():
+            with contextlib.suppress(PassDiverged), self._running():
                 return core.convert(self, *arguments, options, progress)
             self._memory = None  # It may hold what disturbed passes gave.
         raise ValueError("the model calls other norms each time that it runs on the same batch")

@@ -1,4 +1,13 @@
-"""Runs each batch twice, side by side, from norm to norm. See Passes in src/convert/model.hpp."""
+"""Runs each batch twice, side by side, from norm to norm. See Passes in src/convert/model.hpp.
+
+One pass is the original model's, and gives the target. The other runs with the layers that have
+been fitted so far, and gives the input that the next DyT will really get. Both are paused at each
+norm (see lockstep.py), while the core reads their rows and fits that norm.
+
+A `Route` is the order in which a batch calls the norms. Batches may take different routes, so the
+passes wait until all that will reach a norm have done so. A pass that leaves its route raises
+`PassDiverged`, and the caller then starts the passes again for each norm instead of pausing them.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +43,7 @@ _Paused = Pass[_Stop] | Replay[_Stop]
 _CHECKED_TOKENS = 256  # of the first batch, whose outputs are kept to check the result by
 
 
-class Disturbed(Exception):
+class PassDiverged(Exception):
     """A pass left its route, or paused passes have met through a tensor kept on a module."""
 
 
@@ -53,13 +62,14 @@ def follow(model: nn.Module, route: Route, norms: Norms) -> None:
     route.calls = {}
 
     def see(call: Call, x: Tensor) -> None:
-        route.calls[call] = x.shape, _glimpse(x)
+        route.calls[call] = x.shape, _sample_values(x)
 
     with inspecting(model), watching(norms, see):
         run_watched(model, route.batch)
 
 
-def _glimpse(x: Tensor) -> Tensor:
+def _sample_values(x: Tensor) -> Tensor:
+    """About 128 values, by which to notice that a paused pass has been corrupted."""
     return x.flatten()[:: x.numel() // 257 * 2 + 1].float().clone()
 
 
@@ -78,12 +88,14 @@ class _Pair:
         while call in self.ahead:
             _advance(self.original)
             if self.original.stop is None or self.original.stop[0] not in self.ahead:
-                raise Disturbed
+                raise PassDiverged
             at, x = self.original.stop
             if (known := self.ahead.pop(at)) and isinstance(self.original, Pass):
                 shape, values = known
-                if shape != x.shape or not _glimpse(x).allclose(values, 1e-3, 1e-4, equal_nan=True):
-                    raise Disturbed
+                if shape != x.shape or not _sample_values(x).allclose(
+                    values, 1e-3, 1e-4, equal_nan=True
+                ):
+                    raise PassDiverged
         assert self.original.stop
         return self.original.stop[1]
 
@@ -99,7 +111,7 @@ def _advance(paused: _Paused) -> None:
         paused.advance()
     except Exception as error:  # Alone, the batch may run well.
         if isinstance(paused, Pass):
-            raise Disturbed from error
+            raise PassDiverged from error
         raise
 
 
@@ -169,7 +181,7 @@ class Passes:
         counts = collections.Counter(stops.values())
         is_guessed = any(None in pair.route.calls.values() for pair in self._pairs)
         if is_guessed and counts and list(counts.values()) != [len(self._pairs)]:
-            raise Disturbed
+            raise PassDiverged
         if not counts:
             return None
         # Where batches take different branches, wait until they have all come to a norm.
