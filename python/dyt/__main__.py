@@ -10,7 +10,9 @@ def main() -> None:
     # Some models, such as Mamba, would fetch a kernel from the Hub as they are built.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     # Large tensors in huge pages: touching them a small page at a time took a tenth of a run.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # The benchmark times the layers as a user's own program would run them.
+    if sys.argv[1:2] != ["bench"]:
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         from dyt.cli import app
     except ModuleNotFoundError as error:

@@ -14,10 +14,15 @@ def _form(x: Tensor, outer: _Pair, inner: _Pair, first: bool, squash: str) -> Fo
     """The channels are the axes that alpha or the shift covers, or else the weight or the bias."""
     squash = "erf" if squash == "derf" else squash
     weight = outer[0]
-    if isinstance(weight, Tensor) and weight.ndim == 1:  # the usual call, for its overhead
+    # The two usual calls come first, for their overhead.
+    if isinstance(weight, Tensor) and weight.ndim == 1:
         return tuple(weight.shape), bool(first), squash
     if not isinstance(x, Tensor):
         return (), False, squash
+    if isinstance(weight, Tensor) and weight.ndim == x.ndim == 3 and not first:
+        _, tokens, channels = weight.shape
+        if tokens == 1:
+            return (channels,), False, squash
     shapes = [tuple(t.shape) for t in inner if isinstance(t, Tensor) and _covers(t, x, first)]
     shapes = shapes or [_channels(t.shape, x.ndim, first) for t in outer if isinstance(t, Tensor)]
     if shapes:

@@ -49,9 +49,7 @@ double one_value(dyt_parameter parameter, std::int32_t per_channel) {
 }
 
 // Per-channel alphas and shifts double the arrays that a tile keeps in the L1 cache.
-int64_t tile_for(const dyt_form& form, int64_t usual) {
-  return is_per_channel(form) ? usual / 2 : usual;
-}
+int64_t backward_tile(const dyt_form& form) { return is_per_channel(form) ? kTile / 2 : kTile; }
 
 // Backward's sums that have a value for each channel, in the order of the workspace.
 enum Vector { kWeight, kBias, kAlphas, kShifts, kVectors };
@@ -73,7 +71,8 @@ class Driver {
 
   void forward() const {
     const dyt_form& form = call_.form;
-    const Partition cut(call_.shape, form.examples, kGrain, tile_for(form, kForwardTile));
+    const Partition cut(call_.shape, form.examples, kGrain,
+                        is_per_channel(form) ? kTile : kForwardTile);
     const bool drops_sum = call_.other.data != nullptr && call_.sum.data == nullptr;
     run(cut, [&](int64_t task) {
       const Range channels = cut.channels(task);
@@ -99,7 +98,7 @@ class Driver {
     const dyt_form& form = call_.form;
     if (is_empty(call_.shape)) return write_gradients(gradients, workspace, 0, 0);
     // Each task clears and adds up its own sums, so it needs more work to pay for that.
-    const Partition cut(call_.shape, form.examples, 2 * kGrain, tile_for(form, kTile));
+    const Partition cut(call_.shape, form.examples, 2 * kGrain, backward_tile(form));
     const int64_t chunk_size = vectors_of(form) * call_.shape.channels;
     run(cut, [&](int64_t task) {
       double* vectors = workspace + 2 * cut.tasks() + chunk_size * cut.chunk_of(task);
@@ -309,7 +308,7 @@ void backward(const Call& call, const dyt_gradients& gradients, double* workspac
 }
 
 std::size_t workspace_size(const dyt_form& form, std::int64_t channels) {
-  const int64_t tile = tile_for(form, kTile);
+  const int64_t tile = backward_tile(form);
   const int64_t chunks = Partition::max_chunks(channels, form.examples, tile);
   return sizeof(double) * (2 * Partition::max_tasks(channels, form.examples, tile) +
                            vectors_of(form) * chunks * channels);

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from dyt.common.tables import Table
-from dyt.common.torch_internals import is_tracing
+from dyt.common.torch_internals import has_no_call_hook, is_tracing
 from dyt.edits.other_dyts import DyTTrace, recognise
 from dyt.layer import DyT
 from dyt.model.checking import Trial, require, rounding_error, trials_for
@@ -133,6 +133,12 @@ def _subclass(base: Any) -> Any:
                 return y
         return base.forward(module, *args, **kwargs)
 
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # As in DyT: nn.Module's own way to `forward` takes longer than one token's arithmetic.
+        if not is_dynamo_compiling() and has_no_call_hook(module):
+            return module.forward(*args, **kwargs)
+        return base.__call__(module, *args, **kwargs)
+
     def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
         state = {key: value for key, value in module.__getstate__().items() if key != _GUARDS}
         return object.__new__, (base,), state
@@ -144,6 +150,8 @@ def _subclass(base: Any) -> Any:
 
     members: dict[str, Any] = {"forward": forward, "__reduce_ex__": reduce}
     members["__deepcopy__"] = getattr(base, "__deepcopy__", deep_copy)
+    if base.__call__ is nn.Module.__call__:
+        members["__call__"] = call
     naming = {"__module__": base.__module__, "__qualname__": base.__qualname__, _BASE: base}
     return type(base)(base.__name__, (base,), members | naming)
 
