@@ -75,7 +75,9 @@ def test_each_kind_of_study_goes_from_its_command_into_the_page(data, tmp_path):
     scores = {run["arm"]: run["score"] for run in runs_in(tmp_path / "dit.jsonl")}
     row = "| {norm:.4f} | {control:.4f} | {vision:.4f} | {auto:.4f} |".format(**scores)
     assert row in Path(page).read_text("utf-8")
-    assert len({run["score"] for run in runs_in(tmp_path / "ablations.jsonl")}) >= 6
+    ablations = {run["arm"]: run["score"] for run in runs_in(tmp_path / "ablations.jsonl")}
+    assert len(ablations) == 6
+    assert len(set(ablations.values())) >= 5  # After two steps, two of the arms can still agree.
     assert len(list(tmp_path.glob("images/*.png"))) == 4
 
 
