@@ -52,7 +52,7 @@ def test_auto_trains_a_wide_model_with_tied_embeddings_where_the_published_start
     sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     for recipe, collapses in ("auto", False), ("llm", True):
         torch.manual_seed(0)
-        loss, saturated = train("GPT2LMHeadModel", recipe, 4e-3, 40, 2, sizes)
+        loss, saturated = train("GPT2LMHeadModel", recipe, 4e-3, 60, 2, sizes)
         assert (loss > ENTROPY, saturated > 0.1) == (collapses, collapses)
 
 
