@@ -10,7 +10,7 @@ from pathlib import Path
 import records
 from catalogue import STUDIES, Study
 
-from dyt.scratch.readings import COLLAPSED_SHARE
+from dyt.model.saturation import COLLAPSED_SHARE
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Which dtypes go together in a layer, and which one long work computes in."""
 
+import math
+
 import torch
+from torch import nn
 
 from dyt.common.torch_internals import has_bfloat16_cpu
 
@@ -23,3 +26,9 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and has_bfloat16_cpu()
     return torch.bfloat16 if native else torch.float32
+
+
+def rounding_error(model: nn.Module) -> float:
+    """The relative change in an output that the model's narrowest dtype can explain."""
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
+    return math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))

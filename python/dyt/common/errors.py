@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import warnings
 from collections.abc import Iterator
 
 USE_PYTHON = "load it yourself, and use dyt.probe, dyt.calibrate and dyt.distill"
@@ -59,3 +60,11 @@ def trying_input() -> Iterator[list[str]]:
         if isinstance(error, NameError) or resource_problem(error):
             raise
         rejections.append(f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+@contextlib.contextmanager
+def trying_quietly() -> Iterator[None]:
+    """Suppresses errors and warnings, for a forward pass on made-up inputs that may not fit."""
+    with warnings.catch_warnings(), trying_input():
+        warnings.simplefilter("ignore")
+        yield

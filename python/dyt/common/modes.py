@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,21 @@ _FACTORIES = {
     *(torch.arange, torch.linspace, torch.logspace),
     *(torch.rand, torch.randn, torch.randint, torch.randperm),
 }
+
+
+@contextlib.contextmanager
+def overriding(name: str, values: Mapping[Any, object]) -> Iterator[None]:
+    """Gives each object its value as the attribute `name`, and on exit what it had before."""
+    before = {owner: vars(owner)[name] for owner in values if name in vars(owner)}
+    try:
+        for owner, value in values.items():
+            vars(owner)[name] = value
+        yield
+    finally:
+        for owner in values:
+            vars(owner).pop(name, None)
+        for owner, value in before.items():
+            vars(owner)[name] = value
 
 
 @contextlib.contextmanager

@@ -18,11 +18,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from dyt.common.dtypes import rounding_error
 from dyt.common.tables import Table
 from dyt.common.torch_internals import has_no_call_hook, is_tracing
 from dyt.edits.other_dyts import DyTTrace, recognise
 from dyt.layer import DyT
-from dyt.model.checking import Trial, require, rounding_error, trials_for
+from dyt.model.checking import Trial, require, trials_for
 from dyt.model.examples import Example, keyword_inputs
 from dyt.model.recognition import could_be_norm
 from dyt.model.snapshot import all_or_nothing

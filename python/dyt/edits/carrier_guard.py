@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.hooks import EDIT_HOOKS
+from dyt.common.modes import overriding
 from dyt.common.torch_internals import (
     children_of,
     forward_hooks_of,
@@ -245,14 +246,8 @@ def hook_tables(module: nn.Module) -> list[Any]:
     return [forward_pre_hooks_of(module), forward_hooks_of(module), load_pre_hooks_of(module)]
 
 
-@contextlib.contextmanager
-def allowing_backward(model: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, Guard):
-                stack.callback(setattr, module, "is_distilling", module.is_distilling)
-                module.is_distilling = True
-        yield
+def allowing_backward(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return overriding("is_distilling", {m: True for m in model.modules() if isinstance(m, Guard)})
 
 
 def _on_assignment(owner: nn.Module, name: str, new: nn.Module | None) -> None:

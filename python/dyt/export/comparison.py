@@ -13,6 +13,7 @@ from onnxscript import ir
 from torch import Tensor
 
 from dyt.model.checking import Trial
+from dyt.model.outputs import largest_change
 from dyt.model.variations import PADDING_MASKS
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -40,7 +41,7 @@ def ports_of(session: Any) -> dict[str, dict[str, Any]]:
     return {side: {port.name: described(port) for port in ports} for side, ports in sides.items()}
 
 
-class Runner:
+class OnnxFile:
     def __init__(self, path: Path, graph: Any, library: str | None) -> None:
         self.session = open_session(path, library)
         nodes = ir.traversal.RecursiveGraphIterator(graph)
@@ -65,7 +66,8 @@ class Runner:
             if isinstance(mask := trial.inputs.get(name), Tensor) and mask.dim() == 2
         ]
         return max(
-            _error(*_at_real_tokens(pair, masks)) for pair in zip(found, wanted, strict=True)
+            largest_change(*_at_real_tokens(pair, masks))
+            for pair in zip(found, wanted, strict=True)
         )
 
 
@@ -78,11 +80,3 @@ def _at_real_tokens(outputs: tuple[Tensor, Tensor], masks: list[Tensor]) -> list
     if not all(mask[:, 0].all() for mask in masks):  # A pooled output may read the left padding.
         return [output.flatten()[:0] for output in outputs]
     return list(outputs)
-
-
-def _error(found: Tensor, wanted: Tensor) -> float:
-    differs = (found != wanted) & ~wanted.isnan()
-    if not differs.any():
-        return 0.0
-    largest = wanted.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)
-    return float(((found - wanted)[differs].abs().max() / largest).nan_to_num(math.inf, math.inf))

@@ -20,7 +20,9 @@ from dyt.export.pooling import Pooling, pooled
 from dyt.export.quiet import quiet_exporter
 from dyt.export.random_inputs import RandomInputs
 from dyt.hub import opening, origin
-from dyt.model.batches import Batch, run
+from dyt.model.batches import Batch
+from dyt.model.outputs import largest_change
+from dyt.model.runner import Runner
 from dyt.tasks.choosing import task_for
 from dyt.tasks.dataset import Dataset
 from dyt.tasks.encoding import Encoded, Processing
@@ -136,10 +138,9 @@ class Int8Export:
         """The file's largest difference from the model, as a share of the largest output."""
         task = task_for(self._model, Processing(head=pooling.modules if pooling else None))
         ours, theirs = (
-            task.read(run(m, batch), batch) for m in (file, pooled(self._model, pooling))
+            task.read(Runner(m).run(batch), batch) for m in (file, pooled(self._model, pooling))
         )
-        found, exact = ours.values[theirs.real], theirs.values[theirs.real]
-        return float((found - exact).abs().max() / exact.abs().max().clamp(min=1e-30))
+        return largest_change(ours.values[theirs.real], theirs.values[theirs.real])
 
 
 class File(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dyt.common.errors import UserError
 from dyt.hub.loaded_model import load_task
-from dyt.model.batches import run
+from dyt.model.runner import Runner
 
 
 class Pooling(NamedTuple):
@@ -25,7 +25,7 @@ class Pooled(nn.Module):
         self.config = getattr(model, "config", None)
 
     def forward(self, **batch: Tensor) -> dict[str, Any]:
-        output = run(self.model, batch)
+        output = Runner(self.model).run(batch)
         return {**output, self.after.output_name: self.after(output, batch, self._prompt_length)}
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.common.errors import UserError, trying_input
+from dyt.common.errors import UserError
 from dyt.model import dummy_inputs
-from dyt.model.batches import run
-from dyt.model.snapshot import restoring_state
+from dyt.model.runner import Runner
 
 _KNOWN = {"input_ids", "decoder_input_ids", "pixel_values", "input_values", "input_features"}
 _GUESSES = 16
@@ -76,8 +75,8 @@ class RandomInputs:
             inputs[name] = x
         return inputs
 
-    def make(self, stretch: float = 1, seed: int = 0) -> dict[str, Tensor]:
-        generator = torch.Generator().manual_seed(seed)
+    def make(self, stretch: float = 1) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(0)
         inputs = {}
         for name, sizes in self.shapes.items():
             free = self.axes[name]
@@ -95,9 +94,7 @@ class RandomInputs:
         return inputs
 
     def accepted(self, stretch: float = 1) -> bool:
-        with trying_input() as rejections, restoring_state(self.model):
-            run(self.model, self.make(stretch))
-        return not rejections
+        return Runner(self.model).accepts(self.make(stretch))
 
 
 def find_inputs(model: Any) -> RandomInputs | None:

@@ -16,15 +16,15 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from dyt._core import version
-from dyt.common.modes import isolated_eval, unfused
+from dyt.common.modes import isolated_eval
 from dyt.common.tensors import tensors_in
 from dyt.common.torch_internals import parameters_of
 from dyt.export import fusion, opsets
 from dyt.export.drafts import PRODUCER, weights_of
 from dyt.export.sizes import Sizes
 from dyt.layer import DyT
-from dyt.model.batches import run
 from dyt.model.checking import Trial
+from dyt.model.runner import Runner
 from dyt.model.snapshot import Snapshot
 from dyt.ops.formula import stand_in
 
@@ -58,8 +58,7 @@ class Flat(nn.Module):
         self._constants = {k: v for k, v in inputs.items() if k not in self.tensors}
 
     def outputs(self, /, **tensors: Tensor) -> dict[str, Tensor]:
-        with unfused():
-            return named_outputs(run(self.model, self._constants | tensors))
+        return named_outputs(Runner(self.model).run(self._constants | tensors))
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         with self.mode():

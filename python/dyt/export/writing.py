@@ -17,16 +17,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from dyt.common.errors import trying_quietly
 from dyt.common.torch_internals import forward_pre_hooks_of
 from dyt.edits.entrance import StreamEntrance
 from dyt.export import opsets
-from dyt.export.comparison import Runner
+from dyt.export.comparison import OnnxFile
 from dyt.export.drafts import weights_of
 from dyt.export.limits import enforce
 from dyt.export.runtime_library import library_path
 from dyt.export.sizes import Point, Sizes, holds
 from dyt.export.torch_export import Axes, Flat, save, trace
-from dyt.model.checking import Trial, require, trying_quietly
+from dyt.model.checking import Trial, require
 from dyt.model.variations import variations
 
 # Of an output's largest value. Rounding costs about 1e-6, and a wrong graph far more than this.
@@ -91,16 +92,16 @@ def _write(
         return written
 
     save(exported, path)
-    check = _Check(flat, sizes, Runner(path, exported.graph, library))
+    check = _Check(flat, sizes, OnnxFile(path, exported.graph, library))
     for guard in sizes.guards:
         if check.matters(guard):
             check.limits.append(guard)
     if check.limits:
-        del check.runner  # before its file is written again
+        del check.file  # before its file is written again
         _save_limited(exported, check.limits, path)
-        check.runner = Runner(path, exported.graph, library)
+        check.file = OnnxFile(path, exported.graph, library)
     require(check.trials(), check.fault, "the export")
-    return Written(exported, check.runner.session, check.limits, check.largest_error)
+    return Written(exported, check.file.session, check.limits, check.largest_error)
 
 
 def _needs_cast(x: Tensor) -> bool:
@@ -123,8 +124,8 @@ def _with_pad_tokens(model: nn.Module, inputs: dict[str, Tensor]) -> dict[str, T
 
 
 class _Check:
-    def __init__(self, flat: Flat, sizes: Sizes, runner: Runner) -> None:
-        self._flat, self._sizes, self.runner = flat, sizes, runner
+    def __init__(self, flat: Flat, sizes: Sizes, file: OnnxFile) -> None:
+        self._flat, self._sizes, self.file = flat, sizes, file
         self._is_on_cpu = all(parameter.is_cpu for parameter in flat.parameters())
         self._outcomes: dict[str, str] = {}
         self.limits: list[Any] = []
@@ -166,9 +167,9 @@ class _Check:
                 outcome = "differs"
             with trying_quietly():
                 if trial is None:
-                    self.runner.outputs(inputs)
+                    self.file.outputs(inputs)
                     outcome = "the model refuses"
-                elif self._is_close(self.runner.error(trial)):
+                elif self._is_close(self.file.error(trial)):
                     outcome = "same"
             self._outcomes[key] = outcome
         return self._outcomes[key]
@@ -194,7 +195,7 @@ class _Check:
                 yield trial
 
     def fault(self, trial: Trial) -> str | None:
-        error = self.runner.error(trial)
+        error = self.file.error(trial)
         self.largest_error = max(self.largest_error, error)
         if self._is_close(error):
             return None

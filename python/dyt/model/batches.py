@@ -1,21 +1,12 @@
-"""Running a model on the user's batches, with hooks on its norms."""
+"""The user's batches: checking them, moving them to a device, and taking a few examples."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-
-from dyt.common.modes import isolated_eval
-from dyt.model.snapshot import restoring_state
 
 Batch = Mapping[str, Any]
 # A norm, and how often it has run before in this forward pass.
@@ -25,7 +16,6 @@ _BATCH_FIRST = {
     *("input_ids", "attention_mask", "token_type_ids", "pixel_values", "input_values"),
     *("decoder_input_ids", "decoder_attention_mask"),
 }
-_watched: ContextVar[object] = ContextVar("watched")
 
 
 def check_model(model: object, name: str = "model") -> None:
@@ -60,68 +50,6 @@ def sent_to(model: nn.Module, batch: Batch) -> dict[str, Any]:
     """The batch, with its tensors on the model's device."""
     device = device_of(model)
     return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
-
-
-def run(model: nn.Module, batch: Batch) -> Any:
-    inputs = sent_to(model, batch)
-    uses_cache = getattr(getattr(model, "config", None), "use_cache", False)
-    if uses_cache and "use_cache" in inspect.signature(model.forward).parameters:
-        inputs.setdefault("use_cache", False)
-    return model(**inputs)
-
-
-class _Unfused(TorchFunctionMode):
-    """torch.nn's fused encoder skips its norms and their hooks, unless a mode is active."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
-def run_watched(model: nn.Module, batch: Batch) -> Any:
-    """As `run`, where hooks on the norms must fire."""
-    fuses = any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules())
-    with _Unfused() if fuses else contextlib.nullcontext():
-        return run(model, batch)
-
-
-@contextlib.contextmanager
-def inspecting(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients. Whatever a forward pass does to the model is undone."""
-    with restoring_state(model), isolated_eval(model):
-        yield
-
-
-@contextlib.contextmanager
-def watching(
-    norms: Iterable[nn.Module],
-    see: Callable[[Call, Tensor], None] = lambda *_: None,
-    replace: Callable[[Call, Tensor, Tensor], Tensor] | None = None,
-) -> Iterator[None]:
-    """Hooks for one forward pass. `see` gets each input, and `replace` each input and output.
-
-    They sit out any other pass that is watched meanwhile: inside this one, or while it is paused.
-    """
-    counts: Counter[nn.Module] = Counter()
-
-    def before(norm: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if _watched.get(counts) is counts:
-            counts[norm] += 1
-            see((norm, counts[norm] - 1), (*args, *kwargs.values())[0])
-
-    def after(norm: nn.Module, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
-        if replace is None or _watched.get(counts) is not counts:
-            return y
-        return replace((norm, counts[norm] - 1), (*args, *kwargs.values())[0], y)
-
-    with contextlib.ExitStack() as hooks:
-        hooks.callback(_watched.reset, _watched.set(counts))
-        for norm in norms:
-            first, last = functools.partial(before, norm), functools.partial(after, norm)
-            hooks.enter_context(norm.register_forward_pre_hook(first, with_kwargs=True))
-            hooks.enter_context(norm.register_forward_hook(last, with_kwargs=True, prepend=True))
-        yield
 
 
 def few_examples(batch: Batch, places: Tensor) -> Batch:

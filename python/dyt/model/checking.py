@@ -20,11 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dyt.common.errors import trying_input
-from dyt.common.modes import isolated_eval
+from dyt.common.errors import trying_quietly
 from dyt.common.tensors import tensors_in
 from dyt.model.dummy_inputs import argument_names
-from dyt.model.snapshot import restoring_state
+from dyt.model.outputs import rms_change
+from dyt.model.runner import inspecting
 from dyt.model.variations import variations
 
 
@@ -46,7 +46,7 @@ class Trial:
     def calling(self) -> Iterator[Callable[[], object]]:
         """Yields the forward pass, on a copy of the inputs: a model may write into its cache."""
         model = self._model
-        with restoring_state(model), isolated_eval(model), contextlib.ExitStack() as stack:
+        with inspecting(model), contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             devices = {parameter.device.type for parameter in model.parameters()}
             for device in filter(torch.amp.is_autocast_available, devices):
@@ -64,7 +64,7 @@ class Trial:
         outputs = self.outputs()
         if [t.shape for t in outputs] != [t.shape for t in self.expected]:
             return math.inf
-        return max(map(_change, outputs, self.expected), default=0.0)
+        return max(map(rms_change, outputs, self.expected), default=0.0)
 
 
 def trials_for(
@@ -81,20 +81,6 @@ def trials_for(
     return trials
 
 
-def rounding_error(model: nn.Module) -> float:
-    """The change in a trial that the model's narrowest dtype can explain."""
-    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
-    return math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
-
-
-@contextlib.contextmanager
-def trying_quietly() -> Iterator[None]:
-    """Suppresses errors and warnings, for a forward pass on made-up inputs that may not fit."""
-    with warnings.catch_warnings(), trying_input():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def require(trials: Iterable[Trial], judge: Callable[[Trial], str | None], action: str) -> None:
     """Raises ValueError if `judge` finds a fault in any trial. It returns the fault, or None."""
     for trial in trials:
@@ -107,14 +93,6 @@ def require(trials: Iterable[Trial], judge: Callable[[Trial], str | None], actio
             raise ValueError(f"{start}: {type(error).__name__}: {error}") from error
         if fault is not None:
             raise ValueError(f"{start}: {fault}")
-
-
-def _change(after: Tensor, before: Tensor) -> float:
-    is_same = (after == before) | (after.isnan() & before.isnan())
-    if is_same.all():
-        return 0.0
-    share = (after - before)[~is_same].norm() / before[before.isfinite()].norm()
-    return float(share.nan_to_num(math.inf, math.inf))
 
 
 def _numbers(output: Any) -> list[Tensor]:

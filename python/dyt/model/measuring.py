@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core.activity import Activity
-from dyt.common.modes import isolated_eval, unfused
+from dyt.common.dtypes import rounding_error
+from dyt.common.modes import unfused
 from dyt.common.tensors import tensors_in
 from dyt.common.torch_internals import BatchNorm
-from dyt.model.snapshot import restoring_state
+from dyt.model.batches import Call
+from dyt.model.runner import inspecting, tapping
 
 Pass = tuple[Callable[..., object], Mapping[str, Any]]  # a model or its method, and the inputs
 
@@ -32,26 +34,28 @@ def sample_inputs(
     model: nn.Module, names: Iterable[str], forward: Callable[[], object], noise: float = 0
 ) -> dict[str, Tensor]:
     """A sample of each named layer's input, at its first call. `noise` disturbs their outputs."""
+    layers = {model.get_submodule(name): name for name in names}
     samples: dict[str, Tensor] = {}
     random = torch.Generator().manual_seed(0)
 
-    def record(name: str, _: nn.Module, args: Any, kwargs: Any, y: Any) -> Any:
-        if name not in samples and (tensors := tensors_in((args, kwargs))):
-            x = tensors[0].detach().flatten()
-            step = x.numel() // _LARGEST_SAMPLE + 1
-            while math.gcd(step, max(x.numel(), 1)) > 1:  # or it would meet the same few channels
-                step += 1
-            samples[name] = x[::step].to("cpu", torch.float32, copy=True)
-        if not noise:
-            return None
+    def see(call: Call, x: Tensor) -> None:
+        if layers[call[0]] not in samples:
+            samples[layers[call[0]]] = even_sample(x.detach().flatten())
+
+    def disturb(_: Call, __: Tensor, y: Tensor) -> Tensor:
         return y + noise * y * torch.randn(y.shape[-1], generator=random, device="cpu").to(y)
 
-    with unfused(), contextlib.ExitStack() as hooks:
-        for name in names:
-            register = model.get_submodule(name).register_forward_hook
-            hooks.enter_context(register(functools.partial(record, name), with_kwargs=True))
+    with unfused(), tapping(layers, see, disturb if noise else None):
         forward()
     return samples
+
+
+def even_sample(x: Tensor) -> Tensor:
+    """A float32 copy on the CPU of evenly spaced entries along the first axis."""
+    step = max(math.ceil(x.numel() / _LARGEST_SAMPLE), 1)
+    while math.gcd(step, max(len(x), 1)) > 1:  # or it would meet the same channels or positions
+        step += 1
+    return x[::step].to("cpu", torch.float32, copy=True)
 
 
 def _samples_in_training(
@@ -64,11 +68,7 @@ def _samples_in_training(
     samples: dict[str, Tensor] = {}
     for function, inputs in passes:
         # The example has passed once, but may be too small for a BatchNorm, or hold a used cache.
-        with (
-            restoring_state(model),
-            isolated_eval(model),
-            contextlib.suppress(ValueError, RuntimeError),
-        ):
+        with inspecting(model), contextlib.suppress(ValueError, RuntimeError):
             for module in model.modules():
                 if isinstance(module, BatchNorm):
                     module.training, module.track_running_stats = True, False
@@ -96,8 +96,7 @@ def amplification(model: nn.Module, names: Collection[str], passes: Sequence[Pas
 
     It stands in for the size of the gradients, which would take the memory of a backward pass.
     """
-    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} | {torch.float32}
-    noise = math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
+    noise = rounding_error(model)
     clean, noisy = (_samples_in_training(model, names, passes, size) for size in (0, noise))
     # The median passes over the few tokens that a router sends to another expert.
     changes = (

@@ -236,3 +236,9 @@ def nearest_parameter(model: nn.Module, name: str) -> Tensor:
         if not name:
             return torch.empty(0)
         name = name.rpartition(".")[0]
+
+
+def normalised(norm: Norm, rows: Tensor) -> Tensor:
+    """The norm's output for rows of tokens, before its weight and bias."""
+    normalise = nn.functional.layer_norm if norm.kind == "layernorm" else nn.functional.rms_norm
+    return normalise(rows, rows.shape[-1:], eps=norm.eps)

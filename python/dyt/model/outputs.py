@@ -1,7 +1,8 @@
-"""Reads what a model returns, whatever its task."""
+"""Reads what a model returns, whatever its task, and how far one output is from another."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -77,3 +78,21 @@ def _first_tensor(output: Any) -> Tensor | None:
         output = [value for key, value in output.items() if key != "loss"]
     found = map(_first_tensor, output) if isinstance(output, (list, tuple)) else ()
     return next((tensor for tensor in found if tensor is not None), None)
+
+
+def rms_change(found: Tensor, wanted: Tensor) -> float:
+    """The rms of the difference, as a share of `wanted`'s. A new NaN makes it infinite."""
+    is_same = (found == wanted) | (found.isnan() & wanted.isnan())
+    if is_same.all():
+        return 0.0
+    share = (found - wanted)[~is_same].norm() / wanted[wanted.isfinite()].norm()
+    return float(share.nan_to_num(math.inf, math.inf))
+
+
+def largest_change(found: Tensor, wanted: Tensor) -> float:
+    """The largest difference, as a share of `wanted`'s largest value. Its NaNs do not count."""
+    differs = (found != wanted) & ~wanted.isnan()
+    if not differs.any():
+        return 0.0
+    largest = wanted.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)
+    return float(((found - wanted)[differs].abs().max() / largest).nan_to_num(math.inf, math.inf))

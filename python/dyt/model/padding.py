@@ -16,22 +16,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from dyt.common.dtypes import rounding_error
 from dyt.common.errors import trying_input
-from dyt.model.batches import (
-    Batch,
-    Call,
-    few_examples,
-    inspecting,
-    run_watched,
-    token_rows,
-    watching,
-)
+from dyt.model.batches import Batch, Call, few_examples
 from dyt.model.masks import (
     Layout,
     Masks,
@@ -40,6 +33,9 @@ from dyt.model.masks import (
     with_other_target,
     without_masks,
 )
+
+if TYPE_CHECKING:
+    from dyt.model.runner import Replace, Runner
 
 # Gives a flag for each token of a call, flattened, or None if all are real.
 RealTokens = Callable[[Call, Shape], Tensor | None]
@@ -51,21 +47,14 @@ _SKETCH_WIDTH = 16
 _CONTRAST = 2.5
 
 
-class Layer(Protocol):
-    @property
-    def normalized_shape(self) -> Shape: ...
-    @property
-    def channels_first(self) -> bool: ...
-
-
 class Padding:
-    def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer]) -> None:
-        self._model, self._layers = model, layers
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
         self._known: dict[tuple[Call, int, tuple[str, ...]], _Match] = {}
         self._added_are_real: bool | None = None
 
     def of(self, batch: Batch) -> RealTokens:
-        masks = Masks(self._model, batch)
+        masks = Masks(self._runner.model, batch)
         if not masks:
             return lambda *_: None
         if not self._known:
@@ -73,8 +62,8 @@ class Padding:
             few = few_examples(batch, real_counts.argsort()[:2])
             if few is not batch:
                 with trying_input():  # The model may count on its batch size.
-                    self._learn(_Measurement(self._model, self._layers, few))
-        measurement = functools.cache(lambda: _Measurement(self._model, self._layers, batch))
+                    self._learn(_Measurement(self._runner, few))
+        measurement = functools.cache(lambda: _Measurement(self._runner, batch))
         learn = functools.cache(lambda: self._learn(measurement()))
 
         @functools.cache
@@ -114,11 +103,10 @@ class Padding:
 class _Measurement:
     """How much each token's input to each norm changes with what is under one batch's padding."""
 
-    def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer], batch: Batch) -> None:
-        self._model, self._layers, self._batch = model, layers, batch
+    def __init__(self, runner: Runner, batch: Batch) -> None:
+        self._runner, self._batch, model = runner, batch, runner.model
         self.masks = Masks(model, batch)
-        floats = {p.dtype for p in model.parameters() if p.is_floating_point()}
-        self._rounding = max([1e-4, *(torch.finfo(dtype).eps for dtype in floats)])
+        self._rounding = max(1e-4, rounding_error(model) ** 2)
         self._before = self._sketches(batch)
         self.shapes = {call: tuple(rows.shape[:-1]) for call, rows in self._before.items()}
         self._other, self._after = self._refilled(self.masks, self._is_sequence_first())
@@ -144,26 +132,19 @@ class _Measurement:
         spreads = [sum(self._change(c, x).count_nonzero() for c in self.shapes) for x in afters]
         return bool(spreads[1] < spreads[0])
 
-    def _sketches(
-        self, batch: Batch, replace: Callable[[Call, Tensor, Tensor], Tensor] | None = None
-    ) -> dict[Call, Tensor]:
+    def _sketches(self, batch: Batch, replace: Replace | None = None) -> dict[Call, Tensor]:
         sketches = {}
 
         def see(call: Call, x: Tensor) -> None:
-            tokens = self._tokens(call, x)
+            tokens = self._runner.tokens(call, x)
             rows = tokens.reshape(-1, tokens.shape[-1]).float()
             sketch = nn.functional.adaptive_avg_pool1d(rows[:, None], _SKETCH_WIDTH)
             sketches[call] = (
                 sketch.nan_to_num(0, 0, 0).view(*tokens.shape[:-1], _SKETCH_WIDTH).cpu()
             )
 
-        with inspecting(self._model), watching(self._layers, see, replace):
-            run_watched(self._model, batch)
+        self._runner.inspect(batch, see, replace)
         return sketches
-
-    def _tokens(self, call: Call, x: Tensor) -> Tensor:
-        layer = self._layers[call[0]]
-        return token_rows(x, layer.normalized_shape, layer.channels_first)
 
     def _change(self, call: Call, after: dict[Call, Tensor], anywhere: bool = False) -> Tensor:
         """From 0 to 1 for each token. With `anywhere`, a token may have moved to another row."""
@@ -254,9 +235,9 @@ class _Measurement:
                     real[call], added[call] = without, (with_them ^ without).view(*shape, 1)
 
         def disturb(call: Call, _: Tensor, y: Tensor) -> Tensor:
-            if call not in added or self._layers[call[0]].channels_first:
+            if call not in added or self._runner.layers[call[0]].channels_first:
                 return y
-            tokens = self._tokens(call, y)
+            tokens = self._runner.tokens(call, y)
             return (tokens + added[call].to(y.device) * torch.randn_like(tokens)).view_as(y)
 
         if not added:

@@ -11,7 +11,7 @@ import contextlib
 import gc
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core.graph import Op
+from dyt.common.modes import overriding
 from dyt.common.tensors import storage_of, tensors_in
 from dyt.common.torch_internals import PARAMETERS, below_autograd, parameters_of
 from dyt.layer import DyT
@@ -81,10 +82,12 @@ class _ChannelRecorder(Recorder):
         if isinstance(module, DyT):
             watched = _WatchedParameters(parameters_of(module))
             watched.on_read = lambda: self._note_attribute_read(module)
-            return _overriding(module, PARAMETERS, watched)
+            return overriding(PARAMETERS, {module: watched})
         if is_library_model(module) and comes_from(module, "timm"):
             self._classifiers.append(getattr(module, "get_classifier", tuple)())
-            return _overriding(module, "forward_features", self._as_output(module.forward_features))
+            return overriding(
+                "forward_features", {module: self._as_output(module.forward_features)}
+            )
         return contextlib.nullcontext()
 
     def _as_output(self, method: Any) -> Callable[..., object]:
@@ -161,15 +164,3 @@ class _ChannelRecorder(Recorder):
         in_order = torch.arange(math.prod(labels.layer.normalized_shape), device=x.device)
         channels = labels.of(x).movedim(axis, -1)
         return x.shape[axis] != len(in_order) or bool((channels != in_order).any())
-
-
-@contextlib.contextmanager
-def _overriding(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    own = vars(module)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

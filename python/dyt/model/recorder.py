@@ -19,16 +19,16 @@ from torch import Tensor, nn
 
 from dyt._core import graph as core
 from dyt._core.graph import Edge, Element, Op
-from dyt.common.modes import isolated_eval, unfused
+from dyt.common.modes import unfused
 from dyt.common.tensors import storage_of, tensors_in
 from dyt.common.torch_internals import TorchDispatchMode, below_autograd, schema_of
-from dyt.model.batches import Batch, run, sent_to
+from dyt.model.batches import Batch, sent_to
 from dyt.model.dummy_inputs import comes_from
 from dyt.model.operators import ARITHMETIC, CASTS, op_of, swaps_tokens
 from dyt.model.products import Operands, lacks_bias, operands_of, takes_bias
 from dyt.model.recognition import Recogniser
 from dyt.model.regions import ParameterMap, is_ordinary
-from dyt.model.snapshot import restoring_state
+from dyt.model.runner import Runner, inspecting
 
 _INDICES = (torch.int64, torch.int32, torch.uint8)
 
@@ -60,8 +60,8 @@ def record(model: nn.Module, batch: Batch, norms: Collection[nn.Module]) -> Reco
     batch = sent_to(model, batch)
     recorder = _ForRefitting(model, norms, batch, other_axes)
     # Below autograd, a linear layer comes as one operator with its bias.
-    with restoring_state(model), isolated_eval(model), below_autograd(), recorder.watching():
-        output = run(model, batch)
+    with inspecting(model), below_autograd(), recorder.watching():
+        output = Runner(model).run(batch)
     recorder.expose(output, "the model returns its output")
     return recorder.recording
 

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from dyt._core import graph as core
 from dyt._core.graph import Op
 from dyt.common.errors import trying_input
-from dyt.common.modes import isolated_eval
 from dyt.model.dry_run import Executor
 from dyt.model.dummy_inputs import Attempt, for_block, for_model, is_library_model
 from dyt.model.norm_calls import Line, calling_line
 from dyt.model.products import Operands
 from dyt.model.recorder import Operation, Recorder, Recording, reals_in
-from dyt.model.snapshot import restoring_state
+from dyt.model.runner import inspecting
 
 OFF_STREAM = ("branch_output", "inner", "query_key")  # whose input may rightly start near 0
 
@@ -145,7 +144,7 @@ def _trace(
     matters then, large products are skipped.
     """
     recorder = _CallRecorder(model, norms, inputs, Executor(skips_products=stand_in is not None))
-    with restoring_state(model), isolated_eval(model), recorder.watching():
+    with inspecting(model), recorder.watching():
         (model if stand_in is None else stand_in)(**inputs)
     return recorder
 

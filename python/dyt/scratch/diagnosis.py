@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dyt.common.dtypes import HALF_DTYPES
-from dyt.common.modes import isolated_eval
+from dyt.common.modes import isolated_eval, overriding
 from dyt.common.tensors import local_shard
 from dyt.common.torch_internals import is_fsdp_managed, synchronised_parameters
 from dyt.layer import DyT
 from dyt.model.examples import Example, required_inputs
+from dyt.model.saturation import COLLAPSED_SHARE, Reading, read_sample
 from dyt.model.tracing import OFF_STREAM, Tracer, explaining_failure
 from dyt.scratch.decay import added_modules
-from dyt.scratch.readings import COLLAPSED_SHARE, Reading, read
 from dyt.scratch.recipe_warnings import name_some
 
 _DEAD_STD = 1e-4  # a stream starts at 0.02 or more
@@ -135,19 +135,12 @@ def _recording_inputs(layers: list[DyT]) -> Iterator[dict[DyT, Reading | None]]:
     readings: dict[DyT, Reading | None] = {}
 
     def listen(layer: DyT, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        readings[layer] = read(layer, x)
+        readings[layer] = read_sample(layer, x)
         return forward(x)
 
-    shadowed = {layer: vars(layer).get("forward") for layer in layers}
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = functools.partial(listen, layer, layer.forward)
-        with torch.compiler.set_stance("force_eager"):
-            yield readings
-    finally:
-        for layer, own in shadowed.items():
-            vars(layer).pop("forward", None)
-            vars(layer).update({"forward": own} if own else {})
+    forwards = {layer: functools.partial(listen, layer, layer.forward) for layer in layers}
+    with overriding("forward", forwards), torch.compiler.set_stance("force_eager"):
+        yield readings
 
 
 def _signal_faults(

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from dyt.common.torch_internals import uncompiled
 from dyt.layer import DyT
 from dyt.model.norms import recognise_all
+from dyt.model.saturation import COLLAPSED_SHARE, Reading, read_sample
 from dyt.scratch.input_hooks import Hook, listen
-from dyt.scratch.readings import COLLAPSED_SHARE, Reading, read
 
 _Hook = Hook  # Pickles of the first release name it here.
 _LONGEST_HISTORY = 2000
@@ -128,7 +128,7 @@ class Monitor:
             self._tick(layer, x)
         if x is None or self._step % self._every:
             return
-        if (reading := read(layer, x, layer in self._channels_first)) is None:
+        if (reading := read_sample(layer, x, layer in self._channels_first)) is None:
             return
         step, earlier = self._latest.get(layer, (-1, reading))
         if step != self._step or reading.saturated > earlier.saturated or not reading.is_finite:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from dyt.common.tables import printable
 from dyt.layer import DyT
-from dyt.model.batches import Call, inspecting, run_watched, token_rows, watching
+from dyt.model.batches import Call
 from dyt.model.examples import Example, required_inputs
-from dyt.model.norms import find_norms
+from dyt.model.norms import find_norms, normalised
+from dyt.model.runner import Runner
 from dyt.ops.formula import SQUASHES, squash_input
 from dyt.scratch.monitoring import Monitor
 
@@ -49,18 +50,18 @@ def plot_curves(model: nn.Module, example_inputs: Example) -> Figure:
     inputs = required_inputs(model, example_inputs)
     norms = {norm.module: norm for norm in find_norms(model, inputs) if norm.can_be_fitted}
     names = {m: name for name, m in model.named_modules() if m in norms or isinstance(m, DyT)}
+    layers: dict[nn.Module, Any] = {module: norms.get(module, module) for module in names}
+    runner = Runner(model, layers)
     points: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def see(call: Call, x: Tensor) -> None:
-        layer: Any = norms.get(call[0], call[0])
-        rows = token_rows(x, layer.normalized_shape, layer.channels_first)
+        rows = runner.tokens(call, x)
         rows = rows.reshape(-1, rows.shape[-1])
         picks = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
         rows = rows[picks[: max(_POINTS // rows.shape[1], 8)].to(rows.device)].float()
-        points.setdefault(call[0], (rows.cpu(), _bare_output(layer, rows).cpu()))
+        points.setdefault(call[0], (rows.cpu(), _bare_output(layers[call[0]], rows).cpu()))
 
-    with inspecting(model), watching(names, see):
-        run_watched(model, inputs)
+    runner.inspect(inputs, see)
     if not points:
         raise ValueError("no LayerNorm, RMSNorm or DyT of the model ran on example_inputs")
     figure, panels = _panels([names[layer] for layer in points])
@@ -77,8 +78,7 @@ def _bare_output(layer: Any, rows: Tensor) -> Tensor:
     if isinstance(layer, DyT):
         shift = None if layer.shift is None else layer.shift.flatten()
         return SQUASHES[layer.squash](squash_input(rows, layer.alpha.flatten(), shift, False))
-    normalise = nn.functional.layer_norm if layer.kind == "layernorm" else nn.functional.rms_norm
-    return normalise(rows, rows.shape[-1:], eps=layer.eps)
+    return normalised(layer, rows)
 
 
 def plot_alphas(monitor: Monitor, *others: Monitor) -> Figure:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from dyt._core.measures import FEWEST_FOR_AN_INTERVAL, Kind
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tables import Table
-from dyt.model.batches import Batch, check_model, checked, inspecting
+from dyt.model.batches import Batch, check_model, checked
+from dyt.model.runner import inspecting
 from dyt.tasks import labelled
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Encoded, Processing

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core.measures import Kind
+from dyt.common.errors import trying_quietly
 from dyt.data.example import Example, TextColumns
 from dyt.model.batches import Batch, sent_to
-from dyt.model.checking import trying_quietly
 from dyt.model.dummy_inputs import argument_names
 from dyt.model.outputs import Output
 from dyt.model.positions import position_limit

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dyt.common.dtypes import fast_dtype
+from dyt.common.modes import overriding
 from dyt.tasks.builtin_text import BuiltinText
 
 LENGTH = 128
@@ -115,15 +116,9 @@ class Writer:
                 yield [*self._opening, *(ids if kind == "other" else ids[:_PROMPT_TOKENS])] or [0]
 
 
-@contextlib.contextmanager
-def _plainly(model: Any) -> Iterator[None]:
+def _plainly(model: Any) -> contextlib.AbstractContextManager[None]:
     """No penalties, and no end token."""
-    settings = model.generation_config
-    model.generation_config = type(settings)(pad_token_id=0)
-    try:
-        yield
-    finally:
-        model.generation_config = settings
+    return overriding("generation_config", {model: type(model.generation_config)(pad_token_id=0)})
 
 
 def continuation(model: Any, ids: list[int], count: int) -> list[int]:

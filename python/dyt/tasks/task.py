@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from dyt._core.measures import MOST_HELD_OUT, Kind
 from dyt.data.example import Example, TextColumns
-from dyt.model.batches import Batch, run_watched, sent_to
+from dyt.model.batches import Batch, sent_to
 from dyt.model.outputs import Output, read_output, with_all_tokens
+from dyt.model.runner import Runner
 from dyt.tasks import losses
 from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.encoding import Encoded, Encoder, Processing
@@ -166,7 +167,7 @@ class Task:
 
     def answer(self, model: nn.Module, batch: Encoded, *, writes: bool = True) -> Answer:
         """Runs the model. With `writes`, one that generates text does so, which takes longer."""
-        answer = self.answer_in(self.read(run_watched(model, batch.inputs), batch.inputs))
+        answer = self.answer_in(self.read(Runner(model).run(batch.inputs), batch.inputs))
         if batch.scored is None:
             return answer
         extra = answer.scored.shape[1] - batch.scored.shape[1]  # A file may have a fixed length.

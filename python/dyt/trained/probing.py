@@ -4,31 +4,22 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
+from dyt._core.fit import Curve
 from dyt.common.modes import ignoring_default_device
 from dyt.layer import DyT
-from dyt.model.batches import (
-    Batch,
-    Call,
-    check_model,
-    checked,
-    few_examples,
-    inspecting,
-    run_watched,
-    sent_to,
-    token_rows,
-    watching,
-)
-from dyt.model.norms import Norm, find_norms
-from dyt.model.padding import Layer, Padding, RealTokens
+from dyt.model.batches import Batch, Call, check_model, checked, few_examples, sent_to
+from dyt.model.norms import Norm, find_norms, normalised
+from dyt.model.padding import RealTokens
+from dyt.model.runner import Layer, Runner
+from dyt.model.saturation import Reading
 from dyt.ops.formula import SQUASHES
-from dyt.report.probe_results import ExtremeChannel, NormCurve, Probe, Sample, SquashFit
-from dyt.trained import curves
-from dyt.trained.saturation import SaturationMeter
+from dyt.report.probe_results import ExtremeChannel, NormCurve, Probe, Sample, Saturation, SquashFit
 
 _SAMPLE_TOKENS = 48
 _EXTREME_CHANNELS = 5
@@ -69,66 +60,76 @@ def probe(model: nn.Module, batches: Iterable[Batch]) -> Probe:
     first = next(remaining)
     norms = find_norms(model, sent_to(model, few_examples(first, torch.arange(1))))
     watchers = {norm.module: _Watcher(norm) for norm in norms if norm.can_be_fitted}
+    names = {m: name for name, m in model.named_modules() if isinstance(m, DyT)}
+    readings: dict[nn.Module, Reading] = {layer: Reading(layer) for layer in names}
     layers: dict[nn.Module, Layer] = {module: each.norm for module, each in watchers.items()}
-    meters: dict[nn.Module, SaturationMeter] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, DyT):
-            layers[module], meters[module] = module, SaturationMeter(name, module)
-    if not layers:
+    runner = Runner(model, layers | {layer: layer for layer in names})
+    if not runner.layers:
         raise ValueError(f"{type(model).__name__} has no LayerNorm or RMSNorm to probe, and no DyT")
 
     def see(batch: Batch, real: RealTokens, call: Call, x: Tensor) -> None:
-        layer = layers[call[0]]
+        tokens = runner.tokens(call, x)
+        rows = tokens.reshape(-1, tokens.shape[-1]).to("cpu", torch.float32).contiguous()
+        flags = real(call, tuple(tokens.shape[:-1]))
+        if not len(rows := rows if flags is None else rows[flags]):
+            return
         if watcher := watchers.get(call[0]):
-            watcher.see(x, real(call, tuple(curves.tokens_of(watcher.norm, x).shape[:-1])), batch)
+            places = torch.arange(len(rows)) if flags is None else flags.nonzero().flatten()
+            watcher.add(rows, _labels(tokens, places, batch))
         else:
-            tokens = token_rows(x, layer.normalized_shape, layer.channels_first)
-            meters[call[0]].see(tokens, real(call, tuple(tokens.shape[:-1])))
+            readings[call[0]].add(rows)
 
-    padding = Padding(model, layers)
     for batch in itertools.chain([first], remaining):
-        with inspecting(model), watching(layers, functools.partial(see, batch, padding.of(batch))):
-            run_watched(model, batch)
+        runner.inspect(batch, functools.partial(see, batch, runner.real_tokens(batch)))
 
     seen = [watcher.result() for watcher in watchers.values() if watcher.tokens]
-    dyts = [meter.result() for meter in meters.values() if meter.tokens]
+    dyts = [_saturation(name, readings[m]) for m, name in names.items() if readings[m].tokens]
     if not (seen or dyts):
         raise ValueError("no token reached a norm: the batches are all padding, or empty")
-    names = {curve.name for curve in seen}
+    fitted = {curve.name for curve in seen}
     skipped = {
         norm.name: norm.skip_reason or "no token reached it"
         for norm in norms
-        if norm.name not in names
+        if norm.name not in fitted
     }
     return Probe(seen, skipped, {layer.name: layer for layer in dyts})
+
+
+def _saturation(name: str, x: Reading) -> Saturation:
+    if not x.is_finite:
+        raise ValueError(f"the input of {name} has a NaN or an infinity; check the batches")
+    return Saturation(name, x.alpha, x.tokens, x.std, x.saturated, x.peak)
+
+
+def _labels(tokens: Tensor, places: Tensor, batch: Batch) -> Tensor:
+    """For the tokens at these places: each one's id, or -1, beside its position."""
+    ids, count = batch.get("input_ids"), tokens.shape[:-1].numel()
+    if isinstance(ids, Tensor) and ids.numel() == count and len(tokens) in (len(ids), count):
+        return torch.stack([ids.cpu().flatten()[places].long(), places % ids.shape[-1]], dim=1)
+    return torch.stack([torch.full_like(places, -1), places % max(count // len(tokens), 1)], dim=1)
 
 
 class _Watcher:
     def __init__(self, norm: Norm) -> None:
         self.norm = norm
         self.tokens = 0
-        self._curve = curves.new_curve(norm)
+        self._curve = Curve(norm.kind == "layernorm", math.prod(norm.normalized_shape), norm.eps)
         # Norms that see the same tokens draw the same keys, and so show the same tokens.
         self._random = torch.Generator().manual_seed(0)
         self._rows = torch.empty(0, 0)
         self._keys = torch.empty(0)
         self._labels = torch.empty(0, 2, dtype=torch.long)
 
-    def see(self, x: Tensor, real: Tensor | None, batch: Batch) -> None:
-        rows = curves.real_rows(self.norm, x, real)
-        places = torch.arange(len(rows)) if real is None else real.nonzero().flatten()
-        if len(rows):
-            curves.add(self._curve, self.norm, rows)
-            self.tokens += len(rows)
-            self._keep_sample(rows, self._label(x, places, batch))
-
-    def _label(self, x: Tensor, places: Tensor, batch: Batch) -> Tensor:
-        """Each token's id, or -1, beside its position."""
-        ids = batch.get("input_ids")
-        count = x.numel() // torch.Size(self.norm.normalized_shape).numel()
-        if isinstance(ids, Tensor) and ids.numel() == count and len(x) in (len(ids), count):
-            return torch.stack([ids.cpu().flatten()[places].long(), places % ids.shape[-1]], dim=1)
-        return torch.stack([torch.full_like(places, -1), places % max(count // len(x), 1)], dim=1)
+    def add(self, rows: Tensor, labels: Tensor) -> None:
+        try:
+            self._curve.add(rows)
+        except ValueError:
+            raise ValueError(
+                f"the input of {self.norm.name} has a NaN, an infinity or a value past 1e30; check "
+                "the batches, and run the model in float32 if it overflows in half precision"
+            ) from None
+        self.tokens += len(rows)
+        self._keep_sample(rows, labels)
 
     def _keep_sample(self, rows: Tensor, labels: Tensor) -> None:
         """Reservoir sampling: each token draws a key, and the smallest keys stay."""
@@ -166,7 +167,7 @@ class _Watcher:
             extreme_channels=[ExtremeChannel(c, peaks[c], rms[c]) for c in extreme],
             sample=Sample(
                 x=self._rows,
-                y=curves.normalised(norm, self._rows),
+                y=normalised(norm, self._rows),
                 token_ids=[None if token < 0 else token for token in ids],
                 positions=positions,
             ),

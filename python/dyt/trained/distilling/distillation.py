@@ -9,13 +9,13 @@ import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from dyt.common.dtypes import HALF_DTYPES
-from dyt.common.modes import evaluating, ignoring_default_device
+from dyt.common.modes import evaluating, ignoring_default_device, overriding
+from dyt.common.tensors import Model
 from dyt.edits.carried import layouts_in
 from dyt.edits.carrier_guard import allowing_backward
 from dyt.edits.evened import even_streams_in
@@ -28,8 +28,6 @@ from dyt.trained.distilling.objective import Loss, Objective, paired_layers
 from dyt.trained.distilling.offset_rows import offset_rows
 from dyt.trained.distilling.optimizer import Optimizer, lookup_tables
 from dyt.trained.distilling.outliers import penalising
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # The learning rate is this share of the layers' first error, within these bounds: a student that
 # is further off gains from longer steps.
@@ -309,8 +307,6 @@ def _plain_attention(model: nn.Module) -> Iterator[None]:
             if choose is not None and fused:
                 choose("eager")
                 restore.callback(choose, "sdpa")
-            for module in model.modules():
-                if vars(module).get("fused_attn") is True:  # as timm has it
-                    restore.callback(setattr, module, "fused_attn", True)
-                    vars(module)["fused_attn"] = False
+            of_timm = (m for m in model.modules() if vars(m).get("fused_attn") is True)
+            restore.enter_context(overriding("fused_attn", dict.fromkeys(of_timm, False)))
         yield

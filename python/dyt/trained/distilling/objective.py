@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
+from dyt.common.modes import overriding
 from dyt.edits.carried import layouts_in
 from dyt.layer import DyT
-from dyt.model.batches import Batch, device_of, run_watched, token_rows
-from dyt.model.padding import Padding
+from dyt.model.batches import Batch, device_of, token_rows
+from dyt.model.runner import Runner
 from dyt.tasks.losses import unexplained_variance
 from dyt.tasks.task import Task
 from dyt.trained.distilling.readouts import Readouts
@@ -45,11 +46,11 @@ def vocabulary_head(model: nn.Module) -> nn.Linear | None:
 class Objective:
     def __init__(self, student: nn.Module, task: Task, loss: Loss | None) -> None:
         teacher, self._readouts = task.model, Readouts(student)
-        self._student, self._teacher, self._loss, self._task = student, teacher, loss, task
+        self._student, self._loss, self._task = student, loss, task
         # Such a model's DyTs work in another basis than the norms, and need every bit.
         self._is_carried = bool(layouts_in(student))
         self._pairs = {} if self._is_carried else paired_layers(student, teacher)
-        self._padding = Padding(teacher, {norm: layer for layer, norm in self._pairs.items()})
+        self._teacher = Runner(teacher, {norm: layer for layer, norm in self._pairs.items()})
         heads = [head for model in (student, teacher) if (head := vocabulary_head(model))]
         # Matching an encoder's layers brings even its output closer than matching the output does.
         self.leans_on_layers = bool(self._pairs) and loss is None and not heads
@@ -88,11 +89,11 @@ class Objective:
             torch.autocast(device.type, dtype) if lowered else contextlib.nullcontext(),
         ):
             with torch.no_grad():
-                theirs = run_watched(self._teacher, batch)
-            ours = run_watched(self._student, {key: _widened(x) for key, x in batch.items()})
+                theirs = self._teacher.run(batch)
+            ours = Runner(self._student).run({key: _widened(x) for key, x in batch.items()})
 
         # The output alone says too little: each token at each depth is a lesson of its own.
-        errors, real = [], self._padding.of(batch)
+        errors, real = [], self._teacher.real_tokens(batch)
         for layer, norm in self._pairs.items():
             for count, pair in enumerate(zip(outputs[layer], outputs[norm], strict=False)):
                 y, wanted = (
@@ -106,8 +107,7 @@ class Objective:
         total = self._loss(ours, theirs) if self._loss else self._task.loss(ours, theirs, batch)
         return total, torch.stack(errors).mean() if errors else torch.zeros(())
 
-    @contextlib.contextmanager
-    def _shortlisted(self, ids: Tensor) -> Iterator[None]:
+    def _shortlisted(self, ids: Tensor) -> contextlib.AbstractContextManager[None]:
         """Both heads score only the batch's own tokens and a draw of others, by their frequency.
 
         A small model's head is a third of its cost, and the divergence within a changing
@@ -125,14 +125,7 @@ class Objective:
             bias = None if head.bias is None else head.bias[rows]
             return nn.functional.linear(x, head.weight[rows], bias)
 
-        with contextlib.ExitStack() as restore:
-            for head in self._heads:
-                if "forward" in vars(head):
-                    restore.callback(setattr, head, "forward", head.forward)
-                else:
-                    restore.callback(vars(head).pop, "forward", None)
-                vars(head)["forward"] = functools.partial(score, head)
-            yield
+        return overriding("forward", {head: functools.partial(score, head) for head in self._heads})
 
 
 def _widened(x: Any) -> Any:

@@ -8,14 +8,14 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import nn
 
 from dyt._core.converter import BATCHES_FOR_ROUGH_CURVES, Unsuitable, prefers_carrier, tokens_wanted
 from dyt.common.modes import ignoring_default_device
-from dyt.common.tensors import tensors_in
+from dyt.common.tensors import Model, tensors_in
 from dyt.edits.replacement import make_dyt, refuse_if_distributed
 from dyt.hub.record import replace_norms
 from dyt.model.batches import Batch, check_model
@@ -43,7 +43,6 @@ from dyt.trained.fitting.select_best import (
 )
 from dyt.trained.precision import check_dtype, narrowest
 
-Model = TypeVar("Model", bound=nn.Module)
 Method = Literal["auto", "carrier", "curve"]
 Progress = Callable[[int, int], None]
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from dyt.model.batches import Batch, Call, inspecting, run_watched, sent_to, watching
+from dyt.model.batches import Batch, Call, sent_to
 from dyt.model.dummy_inputs import comes_from
 from dyt.model.norms import Norm, find_norms
+from dyt.model.runner import Runner
 from dyt.model.selection import Selection, select
-from dyt.trained import curves
 
 _LIBRARIES = ("transformers", "timm", "diffusers")
 
@@ -51,10 +51,10 @@ def reached_norms(
         def see(call: Call, x: Tensor) -> None:
             reached.add(call[0])
             if (norm := norms[call[0]]).convertible and norm.role != "unknown":
-                curves.tokens_of(norm, x)  # which names a norm that a batch does not fit
+                runner.tokens(call, x)  # which names a norm that a batch does not fit
 
-        with inspecting(model), watching(unseen, see):
-            run_watched(model, batch)
+        runner = Runner(model, {module: norms[module] for module in unseen})
+        runner.inspect(batch, see)
         if any(norms[module].role == "unknown" for module in reached):
             traced = find_norms(model, sent_to(model, batch))
             norms.update({norm.module: norm for norm in traced if norm.module in reached})

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dyt._core import converter as core
+from dyt.common.errors import trying_quietly
 from dyt.common.tensors import tensors_in
-from dyt.model.batches import Batch, inspecting, run_watched
-from dyt.model.checking import trying_quietly
+from dyt.model.batches import Batch
 from dyt.model.positions import position_limit
+from dyt.model.runner import Runner
 
 MAX_BATCHES = 128
 _WITH_TEXT = {"attention_mask", "token_type_ids", "labels", "use_cache"}
@@ -62,8 +63,8 @@ def with_more_text(model: nn.Module, data: Data, table_sizes: Sequence[int]) -> 
     longest = max(ids.shape[1] for ids in texts)
     more = core.more_texts(tokens.tolist(), longest, vocabulary, positions)
     for length, kind in itertools.groupby(more, lambda each: each.length):
-        with trying_quietly(), inspecting(model):  # A model may take only one length.
-            run_watched(model, {key: tokens[None, :1].repeat(1, min(length, 2 * longest))})
+        # A model may take only one length.
+        if Runner(model).accepts({key: tokens[None, :1].repeat(1, min(length, 2 * longest))}):
             for each in kind:
                 few += [len(batches)] if each.is_among_few else []
                 batches.append({key: torch.tensor(each.ids).view(-1, length)})

@@ -16,11 +16,12 @@ from dyt._core.graph import Linear, Stream, lies_on_a_stream
 from dyt.common.errors import trying_input
 from dyt.common.modes import isolated_eval, unfused
 from dyt.layer import DyT
-from dyt.model.batches import Batch, device_of, few_examples, inspecting, run
+from dyt.model.batches import Batch, device_of, few_examples
 from dyt.model.dummy_inputs import comes_from
 from dyt.model.norms import Norm
-from dyt.model.padding import Padding
+from dyt.model.outputs import rms_change
 from dyt.model.recorder import Recorder, Slot, record
+from dyt.model.runner import Runner, inspecting
 from dyt.model.snapshot import Snapshot
 from dyt.trained.fast_products import fast_products
 from dyt.trained.fitting.algebra import Algebra
@@ -62,7 +63,7 @@ class FrontEnd:
         # Merging would drop the biases that its layers gain, and rename those on the stream.
         if any(comes_from(module, "peft") for module in model.modules()):
             self._obstacle = "it has an adapter; merge that first"
-        self._padding = Padding(model, self._norms)
+        self._runner = Runner(model, self._norms)
         # Of the conversion that is under way.
         self._passes: Passes | None = None
         self._written: dict[Slot, Tensor] = {}
@@ -137,8 +138,8 @@ class FrontEnd:
         return [self._norms[self._recording.modules[number]] for number in ids]
 
     def _followed(self, batch: Batch) -> Route:
-        route = Route(batch, self._padding.of(batch), {})
-        follow(self._model, route, self._norms)
+        route = Route(batch, self._runner.real_tokens(batch), {})
+        follow(self._runner, route)
         return route
 
     def _size_of(self, route: Route, streams: list[Stream]) -> tuple[int, int]:
@@ -171,7 +172,9 @@ class FrontEnd:
             data = with_more_text(model, data, [table.rows for table in streams[0].tables])
         self._few, self._routes = data.few, [first]
         for batch in data.batches[1:]:
-            self._routes.append(Route(batch, self._padding.of(batch), dict.fromkeys(first.calls)))
+            self._routes.append(
+                Route(batch, self._runner.real_tokens(batch), dict.fromkeys(first.calls))
+            )
         weighed = self._norms_on([s for s, text in zip(streams, is_text, strict=True) if not text])
         for route in self._routes if weighed else ():
             route.sensitivities = sensitivities(model, weighed, route.batch)
@@ -192,7 +195,7 @@ class FrontEnd:
             self._written = {}
             if self._way != "together":
                 for route in (r for r in self._routes if None in r.calls.values()):
-                    follow(self._model, route, self._norms)
+                    follow(self._runner, route)
             with contextlib.suppress(PassDiverged), self._running():
                 return core.convert(self, *arguments, options, progress)
             self._memory = None  # It may hold what disturbed passes gave.
@@ -202,13 +205,15 @@ class FrontEnd:
     def _running(self) -> Iterator[None]:
         self._snapshot = Snapshot(self._model)
         autocast = torch.autocast(device_of(self._model).type, enabled=False)
-        try:
-            with autocast, unfused(), isolated_eval(self._model):
-                yield
-        finally:
-            if self._passes:
-                self._passes.close()
-            self._snapshot.restore()
+        # Each paused pass restores the setting of `unfused` that it found, so all must find it on.
+        with unfused():
+            try:
+                with autocast, isolated_eval(self._model):
+                    yield
+            finally:
+                if self._passes:
+                    self._passes.close()
+                self._snapshot.restore()
 
     def _check(self, streams: list[Stream], layers: dict[nn.Module, DyT]) -> None:
         """The graph does not show every way in which a model can move its channels about."""
@@ -216,20 +221,18 @@ class FrontEnd:
             return
         found: dict[nn.Module, Tensor] = {}
         lasts = [self._norms_on([stream])[-1] for stream in streams]
-        with contextlib.ExitStack() as stack:
-            for context in (inspecting(self._model), unfused(), fast_products(self._model)):
-                stack.enter_context(context)
+        with inspecting(self._model), fast_products(self._model):
             for norm in lasts:
                 layers.get(norm.module, norm.module).register_forward_hook(
                     lambda _, __, y, key=norm.module: found.update({key: y.clone()})
                 )
-            run(self._model, self._routes[0].batch)
+            self._runner.run(self._routes[0].batch)
         for norm in lasts:
             expected, real = self._outputs[norm.module]
             rows = found[norm.module].flatten(0, -2).to(expected)
             rows = (rows if real is None else rows[real])[: len(expected)]
-            change = float((rows - expected).norm() / expected.norm())
-            if not change <= _TOLERANCE + _ROUNDINGS * torch.finfo(norm.dtype).eps:
+            change = rms_change(rows, expected)
+            if change > _TOLERANCE + _ROUNDINGS * torch.finfo(norm.dtype).eps:
                 raise Unsuitable(
                     f"the rewritten layers failed their check: the output of {norm.name} is off by "
                     f"{change:.2g} of its size, so the model does more than its graph shows"

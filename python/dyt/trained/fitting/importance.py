@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, nn
 
-from dyt.common.modes import unfused
-from dyt.model.batches import Batch, Call, inspecting, run, watching
-from dyt.model.checking import trying_quietly
+from dyt.common.errors import trying_quietly
+from dyt.model.batches import Batch, Call
 from dyt.model.norms import Norm
 from dyt.model.outputs import read_output
+from dyt.model.runner import Runner, inspecting
 from dyt.trained.fast_products import fast_products
 
 _FIRST = 6  # the first token of the output may be a class token
@@ -40,13 +40,9 @@ def sensitivities(
         y.register_hook(keep)
         return y
 
-    with (
-        trying_quietly(),
-        inspecting(model),
-        _differentiable(model),
-        watching(weights, replace=follow),
-    ):
-        output = read_output(run(model, batch), model, batch)
+    runner = Runner(model, {norm.module: norm for norm in norms})
+    with trying_quietly(), inspecting(model), _differentiable(model):
+        output = read_output(runner.run(batch, replace=follow), model, batch)
         noise = torch.randn(output.values.shape, generator=torch.Generator().manual_seed(0))
         noise = noise.to(output.values) * output.real[..., None]
         noise[:, 0] *= _FIRST
@@ -63,7 +59,7 @@ def _differentiable(model: nn.Module) -> Iterator[None]:
     try:
         for parameter in trained:
             parameter.requires_grad_(False)
-        with unfused(), torch.enable_grad(), fast_products(model):
+        with torch.enable_grad(), fast_products(model):
             yield
     finally:
         for parameter in trained:

@@ -25,12 +25,12 @@ from dyt._core import converter as core
 from dyt.common.tensors import storage_of
 from dyt.common.torch_internals import TorchDispatchMode, name_of
 from dyt.layer import DyT
-from dyt.model.batches import Batch, Call, inspecting, run, run_watched, watching
+from dyt.model.batches import Batch, Call
 from dyt.model.norms import Norm
 from dyt.model.padding import RealTokens
 from dyt.model.products import operands_of
 from dyt.model.recorder import Recording
-from dyt.trained.curves import tokens_of
+from dyt.model.runner import Runner
 from dyt.trained.fast_products import fast_products
 from dyt.trained.fitting.lockstep import Pass, Replay
 
@@ -58,14 +58,13 @@ class Route:
     sensitivities: Mapping[nn.Module, Tensor] = field(default_factory=dict)
 
 
-def follow(model: nn.Module, route: Route, norms: Norms) -> None:
+def follow(runner: Runner, route: Route) -> None:
     route.calls = {}
 
     def see(call: Call, x: Tensor) -> None:
         route.calls[call] = x.shape, _sample_values(x)
 
-    with inspecting(model), watching(norms, see):
-        run_watched(model, route.batch)
+    runner.inspect(route.batch, see)
 
 
 def _sample_values(x: Tensor) -> Tensor:
@@ -131,6 +130,7 @@ class Passes:
         With no `new_layer` the norms all stay, so that each is fitted to the original's input.
         """
         self._model, self._recording, self._norms = recording.modules[0], recording, norms
+        self._runner = Runner(self._model, norms)
         self._ids = {module: number for number, module in enumerate(recording.modules)}
         self._storages = {p: storage_of(recording.parameters[p].values) for p in tapped}
         self._tapped = {self._storages[p]: is_writer for p, is_writer in tapped.items()}
@@ -151,8 +151,8 @@ class Passes:
         self._pairs = self._waiting = self._here = []
 
     def _run_original(self, pair: _Pair, pause: Callable[[_Stop], None]) -> None:
-        with watching(self._norms, lambda call, x: pause((call, x))), fast_products(self._model):
-            run(self._model, pair.route.batch)
+        with fast_products(self._model):
+            self._runner.run(pair.route.batch, lambda call, x: pause((call, x)))
 
     def _run_converted(self, pair: _Pair, pause: Callable[[_Stop], None]) -> None:
         def replace(call: Call, x: Tensor, y: Tensor) -> Tensor:
@@ -166,11 +166,12 @@ class Passes:
             return flat.index_put((real.to(y.device),), rows.to(y)).view(y.shape)
 
         with (
-            watching(self._norms, lambda call, x: pause((call, x)), replace),
             fast_products(self._model),
-            _Tapping(self._tapped, pair.operands) if self._tapped else contextlib.nullcontext(),
+            _KeepingOperands(self._tapped, pair.operands)
+            if self._tapped
+            else contextlib.nullcontext(),
         ):
-            run(self._model, pair.route.batch)
+            self._runner.run(pair.route.batch, lambda call, x: pause((call, x)), replace)
 
     def advance(self) -> core.Stop | None:
         if self._to_come.total() <= 0:  # What is left, such as a vocabulary's head, is of no use.
@@ -192,7 +193,7 @@ class Passes:
         self._to_come[call] -= len(self._here)
         self._shapes, self._sizes = [], []
         for pair in self._here:
-            shape = tokens_of(self._norms[call[0]], pair.input(call)).shape[:-1]
+            shape = self._runner.tokens(call, pair.input(call)).shape[:-1]
             pair.real[call] = real = pair.route.real(call, tuple(shape))
             self._shapes.append(shape)
             self._sizes.append(shape.numel() if real is None else int(real.sum()))
@@ -210,12 +211,12 @@ class Passes:
             start += size
 
     def input(self, rows: Tensor) -> None:
-        norm = self._norms[self._call[0]]
-        self._fill(rows, lambda pair, _: tokens_of(norm, pair.input(self._call)))
+        self._fill(rows, lambda pair, _: self._runner.tokens(self._call, pair.input(self._call)))
 
     def original_input(self, rows: Tensor) -> None:
-        norm = self._norms[self._call[0]]
-        self._fill(rows, lambda pair, _: tokens_of(norm, pair.original_input(self._call)))
+        self._fill(
+            rows, lambda pair, _: self._runner.tokens(self._call, pair.original_input(self._call))
+        )
 
     def operand(self, weight: int, is_swapped: bool, rows: Tensor) -> None:
         storage = self._storages[weight]
@@ -255,7 +256,7 @@ class Passes:
         self._first_outputs[self._call[0]] = sample, first.real[self._call]
 
 
-class _Tapping(TorchDispatchMode):
+class _KeepingOperands(TorchDispatchMode):
     """Keeps what some weights are applied to. The core makes the writers' products itself."""
 
     def __init__(self, tapped: Mapping[object, bool], operands: dict[object, Tensor]) -> None:

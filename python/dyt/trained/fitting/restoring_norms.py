@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dyt.common.modes import ignoring_default_device
+from dyt.common.tensors import Model
 from dyt.edits import carried, carrier_guard
 from dyt.edits.carried import StreamLayout, Weights, matrix_of, transform
 from dyt.edits.entrance import BASIS
@@ -18,8 +19,6 @@ from dyt.hub.record import replace_norms, update_records
 from dyt.model.batches import check_model
 from dyt.model.norms import find_norms
 from dyt.model.snapshot import all_or_nothing
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # In version 3, a neuron that was taken over writes the offset alone, so less than this share of it
 # is left after decoding.

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
-from dyt.model.batches import Batch, few_examples, inspecting, run_watched, watching
-from dyt.model.checking import trying_quietly
+from dyt.model.batches import Batch, few_examples
 from dyt.model.dummy_inputs import argument_names
+from dyt.model.runner import Runner, inspecting, tapping
 from dyt.model.variations import variations
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import OtherShape, Reference
@@ -83,20 +83,15 @@ class Judge:
 
 
 def substituted(layers: Layers) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    return lambda: watching(layers, replace=lambda call, x, _: layers[call[0]](x))
+    return lambda: tapping(layers, replace=lambda call, x, _: layers[call[0]](x))
 
 
 def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batch]:
     """The batches, and the first with another batch size, another length, and padding."""
     yield from batches
     example = few_examples(batches[0], torch.arange(2))
-    for _, inputs in variations(example, argument_names(model.forward)):
-        is_taken = False
-        with trying_quietly(), inspecting(model):
-            run_watched(model, inputs)
-            is_taken = True
-        if is_taken:
-            yield inputs
+    varied = (inputs for _, inputs in variations(example, argument_names(model.forward)))
+    yield from filter(Runner(model).accepts, varied)
 
 
 def is_in_doubt(fit: list[float], swap: list[float]) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from dyt.common.errors import trying_quietly
 from dyt.layer import DyT
-from dyt.model.checking import Trial, trials_for, trying_quietly
+from dyt.model.checking import Trial, trials_for
 from dyt.model.dummy_inputs import for_model, is_library_model
 from dyt.model.findings import Findings
 from dyt.model.readers import follow

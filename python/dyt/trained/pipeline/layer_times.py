@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from dyt.common.modes import evaluating
 from dyt.common.timing import Clock, Job, clock_for, interleave, quartiles
 from dyt.layer import DyT
-from dyt.model.batches import Batch, Call, device_of, run, run_watched, watching
+from dyt.model.batches import Batch, Call, device_of
+from dyt.model.runner import Runner, tapping
 
 _ROUNDS = 9
 _SECONDS_A_LAYER, _SECONDS_FOR_LAYERS, _SECONDS_FOR_WHOLE = 0.04, 1.5, 1
@@ -34,7 +35,7 @@ def time_both(original: nn.Module, converted: nn.Module, batch: Batch) -> dict[s
             layers.append({"name": name, "shape": list(x.shape), **times})
             if clock() > deadline:
                 break
-        calls = (functools.partial(run, model, batch) for model in (original, converted))
+        calls = (functools.partial(Runner(model).run, batch) for model in (original, converted))
         whole = race(*calls, seconds=_SECONDS_FOR_WHOLE)
     return {"threads": torch.get_num_threads(), "layers": layers, "whole": whole}
 
@@ -43,8 +44,8 @@ def _inputs(model: nn.Module, names: list[str], batch: Batch) -> dict[str, Tenso
     """The input of each named layer, at its first call."""
     layers = {model.get_submodule(name): name for name in names}
     inputs: dict[Call, Tensor] = {}
-    with watching(layers, inputs.__setitem__):
-        run_watched(model, batch)
+    with tapping(layers, inputs.__setitem__):
+        Runner(model).run(batch)
     return {layers[layer]: x for (layer, earlier_calls), x in inputs.items() if not earlier_calls}
 
 

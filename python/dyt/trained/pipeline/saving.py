@@ -15,14 +15,16 @@ from dyt.common.files import write_json
 from dyt.hub.loaded_model import LoadedModel
 from dyt.hub.loading import from_pretrained
 from dyt.hub.origin import RECORD
-from dyt.model.batches import Batch, few_examples, run
-from dyt.model.outputs import read_output
+from dyt.model.batches import Batch, few_examples
+from dyt.model.outputs import largest_change, read_output
+from dyt.model.runner import Runner
 from dyt.report import figures
 from dyt.tasks.verdict import Verdict
 from dyt.trained.pipeline.card import model_card
 from dyt.trained.pipeline.privacy import remove_paths
 from dyt.trained.probing import probe
 
+_RELOAD_TOLERANCE = 1e-3
 _PICTURE_BATCHES = 2  # of two examples each
 
 
@@ -58,9 +60,8 @@ def save(
 @torch.no_grad()
 def _check_reload(model: nn.Module, folder: Path, batch: Batch) -> None:
     loaded = from_pretrained(folder).to(model.device)
-    ours, theirs = (read_output(run(m, batch), m, batch).values for m in (model, loaded))
-    tolerance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
-    if not torch.allclose(ours, theirs, atol=tolerance, equal_nan=True):
+    ours, theirs = (read_output(Runner(m).run(batch), m, batch).values for m in (model, loaded))
+    if largest_change(theirs, ours) > _RELOAD_TOLERANCE:
         raise UserError("the saved model does not load as it was saved, so none was written")
 
 
