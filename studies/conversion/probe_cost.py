@@ -10,7 +10,7 @@ import torch
 
 import dyt
 from dyt.hub.opening import DataOptions, open_inputs
-from dyt.model.batches import run
+from dyt.model.runner import Runner
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
             start = time.perf_counter()
             with torch.no_grad():
                 for batch in batches:
-                    run(subject.model, batch)
+                    Runner(subject.model).run(batch)
             middle = time.perf_counter()
             dyt.probe(subject.model, batches)
             times["forward"].append(middle - start)

@@ -13,7 +13,7 @@ from dyt.bench.results import Row, compare
 from dyt.common.timing import Job
 from dyt.edits.replacement import make_dyt
 from dyt.hub.loading import without_loader_keys
-from dyt.hub.record import replace_norms
+from dyt.hub.updating import replace_norms
 from dyt.layer import DyT, in_format
 from dyt.model.norms import Norm, find_norms
 from dyt.scratch.conversion import convert

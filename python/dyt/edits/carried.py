@@ -13,7 +13,15 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from dyt.edits.entrance import BASIS, CHECKED, TABLE, StreamEntrance, offset_for, sigma_of
+from dyt.edits.entrance import (
+    BASIS,
+    CHECKED,
+    TABLE,
+    StreamEntrance,
+    offset_for,
+    sigma_of,
+    with_first_argument,
+)
 from dyt.layer import DyT
 from dyt.model.dummy_inputs import is_library_model
 
@@ -78,10 +86,7 @@ class Entrance:
         self.layer, self.centred, self.eps = layer, centred, eps
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (self.enter(args[0]), *args[1:]), kwargs
-        name = next(iter(kwargs))
-        return args, kwargs | {name: self.enter(kwargs[name])}
+        return with_first_argument(self.enter, args, kwargs)
 
     def enter(self, x: Tensor) -> Tensor:
         layer: Any = self.layer

@@ -7,7 +7,7 @@ rename the table and break the tie. scaled_tables.py keeps it there when the tab
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -105,16 +105,24 @@ class EmbeddingScale(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
+def settle_scales(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, EmbeddingScale) and module.is_pending:
+            module.settle()
+
+
 def _is_sharded(values: object) -> bool:
     return hasattr(values, "to_local")
 
 
-def _start(table: Tensor) -> Tensor:
+def sampled_rms(table: Tensor) -> float:
     sample = table[:: max(len(table) // _SAMPLED_ROWS, 1)].float()
-    rms = float(sample.square().mean().sqrt().nan_to_num(0, 0))
-    return sample.new_tensor(
-        recipe.stream_scale("auto", recipe.Stream(table.shape[-1], 0, True, rms))
-    )
+    return float(sample.square().mean().sqrt().nan_to_num(0, 0))
+
+
+def _start(table: Tensor) -> Tensor:
+    stream = recipe.Stream(table.shape[-1], 0, True, sampled_rms(table))
+    return table.new_tensor(recipe.stream_scale("auto", stream), dtype=torch.float32)
 
 
 @functools.cache  # which keeps the operator alive

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,12 +60,10 @@ class StreamEntrance:
             self.lookups[number] = type(table).forward(twin, *args, **kwargs), _is_traced()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = None if args else next(iter(kwargs))
-        x = args[0] if name is None else kwargs[name]
-        stream = self._enter(x)
+        # At a DyT, only a write to x reaches the residual connection too.
         if module is self.first and hasattr(getattr(module, BASIS), "encode"):
-            stream = x.copy_(stream)  # Only so does it reach the residual connection.
-        return ((stream, *args[1:]), kwargs) if name is None else (args, kwargs | {name: stream})
+            return with_first_argument(lambda x: x.copy_(self._enter(x)), args, kwargs)
+        return with_first_argument(self._enter, args, kwargs)
 
     def _enter(self, x: Tensor) -> Tensor:
         basis = getattr(self.first, BASIS)
@@ -119,6 +117,16 @@ class StreamEntrance:
             if len(rows) == len(stored):
                 factor = (stored / rows).nanmedian()
                 self.are_tables_trusted &= torch.allclose(factor * rows, stored, _TOLERANCE, 1e-6)
+
+
+def with_first_argument(
+    change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """What a pre-hook returns to change a module's first argument, positional or not."""
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    name = next(iter(kwargs))
+    return args, kwargs | {name: change(kwargs[name])}
 
 
 def _is_traced() -> bool:

@@ -6,13 +6,16 @@ last DyT. A post-norm stream only has its channels scaled, which its own layers 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from dyt.edits.carried import EXIT, leave, owner_of
 from dyt.edits.carrier_guard import INTERMEDIATES, wants_hidden_states
+from dyt.edits.edit import Edit, Named, Rename, are_names, each_renamed, has_stream
+from dyt.edits.entrance import with_first_argument
 
 ENTRANCE = "dyt_entrance"
 _STREAM = "_dyt_even_stream"
@@ -29,13 +32,12 @@ class EvenStream:
         return getattr(self.layers[0], ENTRANCE, None)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = None if args else next(iter(kwargs))
-        x: Tensor = args[0] if name is None else kwargs[name]
-        if module is self.layers[0]:  # Only a write to x reaches the residual connection too.
-            x = x.copy_(self.rotation(x.clone()))
-        else:
-            x = self.rotation(x).to(x.dtype)
-        return ((x, *args[1:]), kwargs) if name is None else (args, kwargs | {name: x})
+        def rotated(x: Tensor) -> Any:
+            if module is self.layers[0]:  # Only a write to x reaches the residual connection too.
+                return x.copy_(self.rotation(x.clone()))
+            return self.rotation(x).to(x.dtype)
+
+        return with_first_argument(rotated, args, kwargs)
 
 
 def attach(model: nn.Module, norms: list[str], entrance: str | None) -> EvenStream:
@@ -73,3 +75,28 @@ def _refuse_states(*_: Any, **__: Any) -> None:
         "this model was converted with --int8, so the states between its blocks are not in the "
         "original's basis. To read them, convert the original with --method curve"
     )
+
+
+class EvenStreams(Edit):
+    FIELD = "evened"
+    FORM: ClassVar[Any] = [{"norms": are_names, "entrance": str | None}]
+
+    @staticmethod
+    def describe(modules: Named) -> Any:
+        names: dict[nn.Module | None, str] = {module: name for name, module in reversed(modules)}
+        return [
+            {"norms": list(map(names.get, each.layers)), "entrance": names.get(each.entrance)}
+            for each in even_streams_in(modules[0][1])
+        ]
+
+    def renamed(self, rename: Rename) -> Any:
+        return [
+            {"norms": each_renamed(entry["norms"], rename), "entrance": entrance}
+            for entry in self.value
+            for entrance in [entry.get("entrance") and rename(entry["entrance"])]
+            if has_stream(entry["norms"], rename)
+        ]
+
+    def apply(self, model: nn.Module, originals: Mapping[str, nn.Module]) -> None:
+        for entry in self.value:
+            attach(model, entry["norms"], entry["entrance"])

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -15,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dyt.common.hooks import EDIT_HOOKS, Mark
 from dyt.common.torch_internals import on_each_assignment
+from dyt.edits.edit import Edit, Named, Rename, each_renamed
 
 _MARK = "dyt_folded"
 # The names under which PEFT keeps a layer that it adapts, and one that it trains a copy of.
@@ -29,6 +32,22 @@ def mark_folded(module: nn.Module) -> None:
 def is_folded(module: nn.Module) -> bool:
     """Whether a fold took weights out of this module, or put them in."""
     return _MARK in vars(module)
+
+
+class FoldedLayers(Edit):
+    FIELD, REQUIRED_SINCE = "folded", 3
+    FORM: ClassVar[Any] = [str]
+
+    @staticmethod
+    def describe(modules: Named) -> Any:
+        return [name for name, module in modules if is_folded(module)]
+
+    def renamed(self, rename: Rename) -> Any:
+        return each_renamed(self.value, rename)
+
+    def apply(self, model: nn.Module, originals: Mapping[str, nn.Module]) -> None:
+        for name in self.value:
+            mark_folded(model.get_submodule(name))
 
 
 def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:

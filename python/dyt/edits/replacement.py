@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from dyt.common.torch_internals import CALL_HOOKS, children_of, is_fsdp_managed
+from dyt.edits.edit import Edit, Named, Rename, are_names, each_renamed
 from dyt.layer import DyT
-from dyt.model.norms import Norm
+from dyt.model.norms import Norm, nearest_parameter
 from dyt.model.recognition import memory_format, narrows_dtype
+
+# The attributes of a DyT that a record stores as they are.
+_SETTINGS = (
+    *("squash", "channels_first", "per_channel"),
+    *("init_alpha", "init_weight", "init_shift", "alpha_step"),
+)
 
 
 def make_dyt(norm: Norm, *, alpha: float, squash: str = "tanh", bias: bool | None = None) -> DyT:
@@ -112,3 +120,71 @@ def refuse_if_distributed(model: nn.Module, verb: str = "convert") -> None:
                 f"{name or 'the model'} is already distributed (DDP, FSDP or DTensor), so new "
                 f"layers would drift apart between ranks; {verb} first, then distribute"
             )
+
+
+class ReplacedNorms(Edit):
+    """Each DyT, with its form and its starting values."""
+
+    FIELD, REQUIRED_SINCE = "layers", 1
+    FORM: ClassVar[Any] = [
+        {
+            "names": are_names,
+            "shape": [lambda size: type(size) is int and size > 0],
+            "squash": str,
+            "weight": bool,
+            "bias": bool,
+            "channels_first": bool,
+            "init_alpha": int | float,
+            "init_weight": int | float,
+            "init_shift": int | float | None,
+            "alpha_step": int | float | None,
+            "per_channel": bool | None,
+        }
+    ]
+
+    @staticmethod
+    def describe(modules: Named) -> Any:
+        names: dict[DyT, list[str]] = {}
+        for name, module in modules:
+            if isinstance(module, DyT):
+                names.setdefault(module, []).append(name)
+        return [
+            {
+                "names": paths,
+                "shape": list(layer.normalized_shape),
+                "weight": layer.weight is not None,
+                "bias": layer.bias is not None,
+                **{key: getattr(layer, key) for key in _SETTINGS},
+            }
+            for layer, paths in names.items()
+        ]
+
+    def renamed(self, rename: Rename) -> Any:
+        entries = (entry | {"names": each_renamed(entry["names"], rename)} for entry in self.value)
+        return [entry for entry in entries if entry["names"]]
+
+    def apply(self, model: nn.Module, originals: Mapping[str, nn.Module]) -> None:
+        layers: dict[str, nn.Module] = {}
+        for entry in self.value:
+            first = entry["names"][0]
+            self.added.append(_build(entry, originals[first], nearest_parameter(model, first)))
+            layers |= dict.fromkeys(entry["names"], self.added[-1])
+        swap(model, layers)
+
+
+def _build(entry: dict[str, Any], norm: nn.Module, like: torch.Tensor) -> DyT:
+    layer = DyT(
+        tuple(entry["shape"]),
+        elementwise_affine=entry["weight"],
+        bias=entry["bias"],
+        channels_first=entry["channels_first"],
+        squash=entry["squash"],
+        init_shift=entry.get("init_shift"),
+        per_channel=bool(entry.get("per_channel")),
+        device=like.device,
+        dtype=like.dtype,
+    )
+    layer.start_at(entry["init_alpha"], entry["init_weight"])
+    layer.alpha_step = entry.get("alpha_step")
+    copy_dtype_and_format(norm, layer)
+    return layer.train(norm.training)

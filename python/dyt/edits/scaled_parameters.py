@@ -6,13 +6,15 @@ the state dict stays. Pickles name `Shadow` in this file.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dyt.common.torch_internals import children_of, forward_pre_hooks_of, parameters_of
-from dyt.edits.embedding_scale import ATTRIBUTE, EmbeddingScale
+from dyt.edits.edit import Edit, Named, Rename
+from dyt.edits.embedding_scale import ATTRIBUTE, EmbeddingScale, settle_scales
 
 
 class Place(NamedTuple):
@@ -67,3 +69,38 @@ def add_parameter_scale(
     reader.register_forward_hook(shadow.leave, always_call=True)
     reader.register_load_state_dict_pre_hook(shadow.fill_absent)
     return scale
+
+
+class ParameterScales(Edit):
+    """Each `Place`, with its starting scale; 0 if the first forward pass sets it."""
+
+    FIELD = "parameter_scales"
+    FORM: ClassVar[Any] = [{"reader": str, "parameter": str, "start": float}]
+
+    @staticmethod
+    def describe(modules: Named) -> Any:
+        return [
+            {
+                "reader": name,
+                "parameter": shadow.parameter,
+                "start": children_of(module)[shadow.scale_name].init_scale or 0.0,
+            }
+            for name, module in modules
+            for shadow in shadows_of(module)
+        ]
+
+    def renamed(self, rename: Rename) -> Any:
+        readers = ((entry, entry["reader"] and rename(entry["reader"])) for entry in self.value)
+        return [entry | {"reader": reader} for entry, reader in readers if reader is not None]
+
+    def apply(self, model: nn.Module, originals: Mapping[str, nn.Module]) -> None:
+        """The tables must have their scales, since one that is not set yet follows theirs."""
+        scales = (module for module in model.modules() if isinstance(module, EmbeddingScale))
+        tokens = next((scale.tokens[0] for scale in scales if scale.tokens), None)
+        for entry in self.value:
+            place = Place(entry["reader"], entry["parameter"])
+            start = entry["start"] or (1.0 if tokens is None else None)
+            self.added.append(add_parameter_scale(model, place, start, tokens))
+
+    def finish(self) -> None:
+        settle_scales(self.added)

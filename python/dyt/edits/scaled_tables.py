@@ -9,15 +9,24 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from dyt.common.hooks import EDIT_HOOKS
 from dyt.common.torch_internals import children_of, forward_hooks_of, on_each_assignment
-from dyt.edits.embedding_scale import ATTRIBUTE, KEY, EmbeddingScale, ScaleHook, hook_of
+from dyt.edits.edit import Edit, Named, Rename, each_renamed
+from dyt.edits.embedding_scale import (
+    ATTRIBUTE,
+    KEY,
+    EmbeddingScale,
+    ScaleHook,
+    hook_of,
+    settle_scales,
+)
 from dyt.layer import DyT
 from dyt.model.norms import nearest_parameter
 
@@ -32,7 +41,7 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
             forward pass for the token table: that of `get_input_embeddings`, or else the first.
     """
     tables = {model.get_submodule(name): name for name in starts}
-    declared = set(map(_input_table, model.modules())) if None in starts.values() else set()
+    declared = set(map(input_table, model.modules())) if None in starts.values() else set()
     tokens, scales = sorted(tables, key=lambda table: table not in declared)[:1], []
     for table, name in tables.items():
         if hook_of(table) is None:
@@ -91,13 +100,13 @@ def _lend_encoders_scale(model: nn.Module) -> None:
     children = dict(model.named_children())
     if "encoder" not in children or not _hooks_in(children["encoder"]):
         return
-    own, shared = _input_table(children["encoder"]), children.get("shared") or _input_table(model)
+    own, shared = input_table(children["encoder"]), children.get("shared") or input_table(model)
     is_idle = shared in children.values() and isinstance(shared, nn.Embedding)
     if is_idle and own and shared and not hook_of(shared) and (hook := hook_of(own)):
         _attach(shared, ScaleHook(hook.scale, is_borrowed=True))
 
 
-def _input_table(model: Any) -> nn.Module | None:
+def input_table(model: Any) -> nn.Module | None:
     try:
         table = model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
@@ -200,3 +209,24 @@ def _fill_absent_scales(model: nn.Module, state: dict[str, Tensor], prefix: str,
 
 
 EDIT_HOOKS.add(on_each_assignment, _on_assignment)
+
+
+class TableScales(Edit):
+    """The starting scale of each table or norm that has one; 0 if the first pass sets it."""
+
+    FIELD, REQUIRED_SINCE = "embedding_scales", 1
+    FORM: ClassVar[Any] = {str: lambda x: isinstance(x, int | float) and math.isfinite(x)}
+
+    @staticmethod
+    def describe(modules: Named) -> Any:
+        scales = ((name, children_of(module).get(ATTRIBUTE)) for name, module in modules)
+        return {name: scale.init_scale or 0.0 for name, scale in scales if scale is not None}
+
+    def renamed(self, rename: Rename) -> Any:
+        return {new: x for name, x in self.value.items() for new in each_renamed([name], rename)}
+
+    def apply(self, model: nn.Module, originals: Mapping[str, nn.Module]) -> None:
+        self.added += add_scales(model, {name: x or None for name, x in self.value.items()})
+
+    def finish(self) -> None:
+        settle_scales(self.added)

@@ -22,7 +22,7 @@ from dyt.export.random_inputs import RandomInputs, find_inputs
 from dyt.export.runtime_library import library_path
 from dyt.export.writing import Form, write
 from dyt.hub import loaded_model
-from dyt.hub.description import holds_record
+from dyt.hub.config_keys import holds_record
 from dyt.hub.loading import read_config
 from dyt.hub.opening import DataOptions, calibration_batches
 from dyt.hub.origin import read_record, stored_verdict

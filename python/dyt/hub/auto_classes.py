@@ -10,11 +10,14 @@ import os
 from typing import Any
 
 from dyt.common.hooks import LIBRARY_HOOKS
+from dyt.edits.carried_streams import CarriedStreams
+from dyt.edits.edit import ONLY_ITS_SIZES
+from dyt.edits.evened import EvenStreams
+from dyt.edits.record import parse_record
 from dyt.hub.checkpoint import Checkpoint, library
-from dyt.hub.description import ADVICE, KEY, LOAD_IT, holds_record, validate
+from dyt.hub.config_keys import ADVICE, KEY, LOAD_IT, holds_record
 from dyt.hub.loading import from_pretrained, read_config
 from dyt.hub.patching import Wrapper, wraps_library
-from dyt.hub.restoration import ONLY_ITS_SIZES
 from dyt.hub.transformers_loading import CONVERTS, convert
 from dyt.hub.transformers_names import AutoTarget
 from dyt.hub.transformers_saving import remember_owners, remove_marks
@@ -49,13 +52,12 @@ class _Model(AutoTarget):
     @classmethod
     def from_config(cls, config: Any, **options: Any) -> Any:
         """A new model with the DyT layers of the saved one, at their starting values."""
-        record, path = getattr(config, KEY), config.name_or_path
-        validate(record, path)
-        if record.get("carried") or record.get("evened"):
+        record = parse_record(getattr(config, KEY), config.name_or_path)
+        if record[CarriedStreams] or record[EvenStreams]:
             raise ValueError(f"from_config has no weights to load: {ONLY_ITS_SIZES}")
         remove_marks(config := copy.deepcopy(config))
         model = cls.auto_class.from_config(config, **options)
-        convert(Checkpoint(path, {}), model, record, {}, {}, is_whole=False)
+        convert(Checkpoint(config.name_or_path, {}, record), model, {}, {}, is_whole=False)
         remember_owners(model)
         return model
 

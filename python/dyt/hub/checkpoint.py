@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dyt.edits.record import Record
+
 DOWNLOAD_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -38,6 +40,7 @@ class Stored(NamedTuple):
 class Checkpoint:
     path: str
     download: dict[str, Any]
+    record: Record | None = None  # from its config
     squash: str | None = None  # what the user says of weights that have no record
 
     def fetch(self, name: str) -> Path | None:
@@ -85,7 +88,7 @@ class Checkpoint:
         )
 
     def tensors(
-        self, stem: str, variant: str | None, *, has_record: bool, prefers_index: bool = False
+        self, stem: str, variant: str | None, *, prefers_index: bool = False
     ) -> dict[str, Stored]:
         """Reads the headers of the safetensors files. The libraries would read a pickle too."""
         single = ".".join(filter(None, (stem, variant, "safetensors")))
@@ -98,12 +101,12 @@ class Checkpoint:
                 raise ValueError(
                     f"{index_name} lists {names}, but only safetensors files beside it are read"
                 )
-            if not has_record and not any(key.endswith(".alpha") for key in places):
+            if not self.record and not any(key.endswith(".alpha") for key in places):
                 raise self.not_converted()  # before the shards are downloaded
         found = {}
         for name in names:
             if (file := self.fetch(name)) is None:
-                raise self.absent(name) if has_record else self.not_converted()
+                raise self.absent(name) if self.record else self.not_converted()
             with library("safetensors").safe_open(file, "pt") as weights:
                 for key in weights.keys():  # noqa: SIM118 (it is no dict)
                     view = weights.get_slice(key)

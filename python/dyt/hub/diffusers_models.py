@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from dyt.edits.record import describe
 from dyt.hub.checkpoint import Checkpoint, Stored, library
-from dyt.hub.description import (
+from dyt.hub.config_keys import (
     ADVICE,
     DIFFUSERS_GUARD,
     LOAD_IT,
-    describe,
     holds_record,
     put_record,
-    take_record,
+    remove_record,
 )
 from dyt.hub.patching import Wrapper, wraps_library
-from dyt.hub.restoration import Restoration, infer_for, located, require_all_weights
+from dyt.hub.restoration import require_all_weights, restore
 
 
 @wraps_library("diffusers.configuration_utils", "ConfigMixin.to_json_string")
@@ -36,7 +36,7 @@ def _config_text(write: Wrapper, model: Any) -> Any:
 
 
 def _without_marks(settings: dict[str, Any]) -> dict[str, Any]:
-    take_record(plain := dict(settings))
+    remove_record(plain := dict(settings))
     quantisation = plain.pop(DIFFUSERS_GUARD, None) or {}
     if LOAD_IT in str(quantisation.get("quant_method")):
         quantisation = quantisation.get("actual")
@@ -46,12 +46,9 @@ def _without_marks(settings: dict[str, Any]) -> dict[str, Any]:
 def load(
     checkpoint: Checkpoint, settings: dict[str, Any], model_class: Any, options: dict[str, Any]
 ) -> Any:
-    diffusers, record = library("diffusers"), take_record(settings)
+    diffusers = library("diffusers")
     stored = checkpoint.tensors(
-        "diffusion_pytorch_model",
-        options.get("variant"),
-        has_record=bool(record),
-        prefers_index=True,
+        "diffusion_pytorch_model", options.get("variant"), prefers_index=True
     )
     base = model_class
     if base is None or base is diffusers.AutoModel:
@@ -62,8 +59,7 @@ def load(
                 f"{diffusers.__version__}; pass the class as model_class"
             )
     wants_report = options.pop("output_loading_info", False)
-    old_name = options.pop("torch_dtype", None)
-    dtype = options.pop("dtype", None) or old_name
+    dtype = options.pop("dtype")
     restorations = []
 
     def load_config(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -72,11 +68,8 @@ def load(
 
     def from_config(*args: Any, **kwargs: Any) -> Any:
         model = base.from_config(*args, **kwargs)
-        found = record and located(record, model, str, is_whole=True)
-        restorations.append(Restoration(model, found or infer_for(checkpoint, model, stored)))
-        for tensor, keys in restorations[0].keys_of_added_tensors().items():
-            if not any(key in stored and stored[key].shape == tensor.shape for key in keys):
-                require_all_weights(checkpoint.path, keys)
+        restorations.append(restore(checkpoint, model, stored))
+        restorations[0].added_tensors(stored, checkpoint.path)  # which raises if one is missing
         return model
 
     # The subclass only lends its loader: the model is of the real class. A legacy class would pass
@@ -92,7 +85,7 @@ def load(
     )
     require_all_weights(checkpoint.path, report["missing_keys"], report["unexpected_keys"])
     (restoration,) = restorations
-    for tensor, (key, *_) in restoration.keys_of_added_tensors().items():
+    for tensor, key in restoration.added_tensors(stored, checkpoint.path).items():
         if dtype is None and stored[key].is_float32 and not tensor.is_meta:
             tensor.data = _read(key, stored[key]).to(tensor.device)  # also in a half model
     restoration.finish()

@@ -19,7 +19,7 @@ import transformers
 from dyt.common.errors import USE_PYTHON, UserError, causes, resource_problem, statuses
 from dyt.common.memory import require_memory
 from dyt.data.example import TextColumns
-from dyt.hub.description import holds_record
+from dyt.hub.config_keys import holds_record
 from dyt.hub.loading import from_pretrained, without_loader_keys
 from dyt.hub.source import Source, fingerprint, load_weights
 from dyt.hub.transformers_names import class_named

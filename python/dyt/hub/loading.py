@@ -6,9 +6,11 @@ import os
 import re
 from typing import Any
 
+from dyt.edits.record import parse_record
+from dyt.edits.replacement import ReplacedNorms
 from dyt.hub import diffusers_models, peft_adapters, timm_models, transformers_loading
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, library
-from dyt.hub.description import KEY, holds_record, validate
+from dyt.hub.config_keys import KEY, holds_record
 from dyt.ops.checks import checked_squash
 
 # These can name a Hub kernel, or a pickle as the weights file.
@@ -69,21 +71,23 @@ def from_pretrained(
         checkpoint = peft_adapters.base_of(checkpoint, adapter, options)
     settings = read_config(checkpoint.path, checkpoint.download)
     if holds_record(settings):
-        validate(settings[KEY], f"{checkpoint.path}/config.json")
-        recorded = {layer["squash"] for layer in settings[KEY]["layers"]}
+        checkpoint.record = parse_record(settings[KEY], f"{checkpoint.path}/config.json")
+        recorded = {layer["squash"] for layer in checkpoint.record[ReplacedNorms]}
         if squash is not None and recorded - {squash}:
             raise ValueError(
                 f"squash is {squash!r}, but the record in {checkpoint.path} has "
                 f"{' and '.join(sorted(recorded))}; leave squash out"
             )
     checkpoint.squash = squash
+    options["dtype"] = options.get("dtype") or options.get("torch_dtype")  # its name in older code
+    options.pop("torch_dtype", None)
     try:
         if "_diffusers_version" in settings:
             return diffusers_models.load(checkpoint, settings, model_class, options)
         if "pretrained_cfg" in settings and "model_type" not in settings:
             if model_class is not None:
                 raise ValueError(f"timm saved {path}, and builds its class; leave out model_class")
-            return timm_models.load(checkpoint, settings, options)
+            return timm_models.load(checkpoint, options)
         settings = without_loader_keys(settings)
         return transformers_loading.load(
             checkpoint, settings, model_class, bool(trust_remote_code), options

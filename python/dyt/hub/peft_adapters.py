@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from dyt.common.files import write_json
+from dyt.edits.record import describe
 from dyt.hub.checkpoint import Checkpoint
-from dyt.hub.description import describe
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.transformers_names import adapter_arguments, auto_classes
 from dyt.model.dummy_inputs import comes_from

@@ -11,11 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from dyt.common.torch_internals import has_state_dict_hook
+from dyt.edits.added_bias import AddedBiases
 from dyt.edits.carried import layouts_in
+from dyt.edits.carried_streams import CarriedStreams
 from dyt.edits.embedding_scale import ATTRIBUTE
 from dyt.edits.entrance import BASIS
-from dyt.hub.description import KEY, Record, validate
-from dyt.hub.restoration import Restoration, add_record_hook, infer, located
+from dyt.edits.record import Record, infer_record, parse_record
+from dyt.edits.replacement import ReplacedNorms
+from dyt.edits.scaled_tables import TableScales
+from dyt.hub.config_keys import KEY
+from dyt.hub.restoration import Restoration, add_record_hook
 from dyt.layer import DyT
 from dyt.model.products import bias_name, lacks_bias
 
@@ -46,27 +51,27 @@ def _add_stored_layers(
     squashes = {module.squash for module in model.modules() if isinstance(module, DyT)}
     if len(squashes) != 1:
         return
-    record = infer(model, shapes, *squashes)
-    tables = {name: model.get_submodule(name) for name in record["embedding_scales"]}
+    record = infer_record(model, shapes, *squashes)
+    tables = {name: model.get_submodule(name) for name in record[TableScales]}
     scales = {name: 1.0 for name, table in tables.items() if not hasattr(table, ATTRIBUTE)}
     linears = ((name, module) for name, module in model.named_modules() if lacks_bias(module))
     biases = [name for name, module in linears if f"{name}.{bias_name(module)}" in shapes]
-    if record["layers"] or scales or biases:
-        Restoration(model, record | {"embedding_scales": scales, "added_biases": biases})
+    if record[ReplacedNorms] or scales or biases:
+        more = {TableScales.FIELD: scales, AddedBiases.FIELD: biases}
+        Restoration(model, Record(record.as_json() | more))
 
 
-def _with_carried_scale(model: nn.Module, record: Record | None) -> Restoration:
-    if record is None:
+def _with_carried_scale(model: nn.Module, stored: Any) -> Restoration:
+    if stored is None:
         raise RuntimeError(
             "this state dict has a carried scale, but has lost the metadata that describes it, as "
             "happens in a safetensors file or a new dict. Save model.state_dict() with torch.save, "
             'or load this one after dyt.calibrate(model, batches, method="carrier")'
         )
-    validate(record, "the state dict")
-    record = located(record, model, str, is_whole=True)
+    record = parse_record(stored, "the state dict")
     # Version 3 changed a table and the output layer that was tied to it in different ways.
     seen: set[Tensor] = set()
-    streams = (stream for entry in record["carried"] for stream in entry["layout"]["streams"])
+    streams = (stream for entry in record[CarriedStreams] for stream in entry["layout"]["streams"])
     for module in model.modules() if any("form" not in stream for stream in streams) else ():
         for name, values in list(module.named_parameters(recurse=False)):
             if values in seen:

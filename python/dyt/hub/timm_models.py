@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dyt.edits.record import describe
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
-from dyt.hub.description import describe, put_record, take_record
+from dyt.hub.config_keys import put_record
 from dyt.hub.patching import Wrapper, wraps_library
-from dyt.hub.restoration import Restoration, infer_for, located, require_all_weights
+from dyt.hub.restoration import require_all_weights, restore
 from dyt.hub.transformers_saving import guards
 
 
@@ -29,22 +30,18 @@ def _save_config(
     return save(model, config_path, model_config, *args, **more)
 
 
-def load(checkpoint: Checkpoint, settings: dict[str, Any], options: dict[str, Any]) -> Any:
+def load(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     if file := checkpoint.fetch("model.safetensors"):
         weights = library("safetensors.torch").load_file(file)
     elif file := checkpoint.fetch("pytorch_model.bin"):  # timm's default
         weights = torch.load(file, "cpu", weights_only=True)  # which runs no code
     else:
         raise checkpoint.absent("model.safetensors")
-    dtype = options.pop("dtype", None)
+    dtype = options.pop("dtype")
     options = {name: value for name, value in options.items() if name not in DOWNLOAD_OPTIONS}
     model = library("timm").create_model(f"local-dir:{file.parent}", pretrained=False, **options)
-    if record := take_record(settings):
-        record = located(record, model, str, is_whole=True)
-    else:
-        stored = {key: Stored(tuple(tensor.shape)) for key, tensor in weights.items()}
-        record = infer_for(checkpoint, model, stored)
-    restoration = Restoration(model, record)
+    stored = {key: Stored(tuple(tensor.shape)) for key, tensor in weights.items()}
+    restoration = restore(checkpoint, model, stored)
     own = model.state_dict()
     fitting = {k: v for k, v in weights.items() if k not in own or own[k].shape == v.shape}
     require_all_weights(checkpoint.path, *model.load_state_dict(fitting, strict=False, assign=True))

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dyt.edits.carried_streams import CarriedStreams
+from dyt.edits.edit import ONLY_ITS_SIZES
 from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
-from dyt.hub.description import Record, take_record
 from dyt.hub.peft_adapters import mark_loaded
-from dyt.hub.restoration import ONLY_ITS_SIZES, Restoration, infer_for, located, require_all_weights
+from dyt.hub.restoration import Restoration, require_all_weights, restore
 from dyt.hub.transformers_names import (
     class_named,
     key_renamer,
@@ -37,17 +38,15 @@ def load(
 ) -> Any:
     """`settings` is config.json, without the keys that could make the library run code."""
     require_version_5()
-    record = take_record(settings)
     remove_marks(settings)
-    stored = checkpoint.tensors("model", options.get("variant"), has_record=record is not None)
-    if record is None and not any(key.endswith(".alpha") for key in stored):
+    stored = checkpoint.tensors("model", options.get("variant"))
+    if checkpoint.record is None and not any(key.endswith(".alpha") for key in stored):
         raise checkpoint.not_converted()
     own = (*DOWNLOAD_OPTIONS, "quantization_config", "generation_config")
     passed = {name: options.pop(name) for name in own if name in options}
     wants_report = options.pop("output_loading_info", False)
     allows_new_sizes = options.pop("ignore_mismatched_sizes", False)
-    old_name = options.pop("torch_dtype", None)
-    dtype = options.pop("dtype", None) or old_name or "auto"
+    dtype = options.pop("dtype") or "auto"
 
     base = model_class or _saved_class(checkpoint, settings, trust_remote_code)
     # A tower's part of the config names no class.
@@ -62,13 +61,10 @@ def load(
 
     def build(_: type, *args: Any, **kwargs: Any) -> Any:
         model = base(*args, **kwargs)
-        restoration, found = convert(checkpoint, model, record, stored, options, is_as_saved)
-        for tensor, keys in restoration.keys_of_added_tensors().items():
-            # With an adapter in the folder, the library reports on the adapter's keys alone.
-            header = next((found[key] for key in keys if key in found), None)
-            if header is None or header.shape != tensor.shape:
-                require_all_weights(checkpoint.path, keys)
-            elif header.is_float32 and dtype == "auto":  # A half model may keep its DyTs so.
+        restoration, found = convert(checkpoint, model, stored, options, is_as_saved)
+        # With an adapter in the folder, the library reports on the adapter's keys alone.
+        for tensor, key in restoration.added_tensors(found, checkpoint.path).items():
+            if found[key].is_float32 and dtype == "auto":  # A half model may keep its DyTs so.
                 tensor.data = tensor.data.float()
         restorations.append(restoration)
         return model
@@ -88,7 +84,7 @@ def load(
     )
     (restoration,) = restorations
     unfit = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if restoration.layouts and unfit - _of_new_heads(model, unfit):
+    if restoration.record[CarriedStreams] and unfit - _of_new_heads(model, unfit):
         raise ValueError(f"the weights of {checkpoint.path} do not fit: {ONLY_ITS_SIZES}")
     _check(checkpoint.path, model, report, is_as_saved, allows_new_sizes)
     restoration.finish()
@@ -100,7 +96,6 @@ def load(
 def convert(
     checkpoint: Checkpoint,
     model: nn.Module,
-    record: Record | None,
     stored: dict[str, Stored],
     options: dict[str, Any],
     is_whole: bool,
@@ -108,13 +103,11 @@ def convert(
     """Also returns the stored tensors under the keys of `model`."""
     rename = key_renamer(model, options.get("key_mapping"))
     found = {rename(key): stored[key] for key in sorted(stored)}
-    if record is None:
-        return Restoration(model, infer_for(checkpoint, model, found)), found
 
     def locate(name: str) -> str:
         return rename(f"{name}.alpha").removesuffix(".alpha")
 
-    return Restoration(model, located(record, model, locate, is_whole=is_whole)), found
+    return restore(checkpoint, model, found, locate, is_whole), found
 
 
 def _saved_class(checkpoint: Checkpoint, settings: dict[str, Any], trust_remote_code: bool) -> Any:

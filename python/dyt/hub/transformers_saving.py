@@ -13,16 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dyt.common.files import write_text
 from dyt.common.install_advice import install_advice
-from dyt.hub.description import (
-    ADVICE,
-    NOTICE_KEY,
-    describe,
-    has_notice,
-    names_in,
-    put_record,
-    renamed,
-    take_record,
-)
+from dyt.edits.record import describe
+from dyt.hub.config_keys import ADVICE, NOTICE_KEY, has_notice, put_record, remove_record
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.peft_adapters import correct_adapters
 from dyt.hub.transformers_names import auto_classes, names_in_file
@@ -67,7 +59,7 @@ def remove_marks(config: Any) -> None:
     if has_notice(settings):
         for name in guards({}):
             settings.pop(name, None)
-    take_record(settings)
+    remove_record(settings)
     if isinstance(classes := settings.get("auto_map"), dict):
         settings["auto_map"] = {k: v for k, v in classes.items() if not _is_stub(v)}
         if not settings["auto_map"]:
@@ -125,7 +117,7 @@ def _save_config(save: Wrapper, config: Any, json_file_path: Any, use_diff: bool
         remove_marks(settings)
     if record is not None:
         if renames:
-            record = renamed(record, names_in_file(model, names_in(record)).get)
+            record = record.renamed(names_in_file(model, record.names).get)
         _guard(settings, config)
         put_record(settings, record)
         if names := auto_classes(config):  # A model with code of its own keeps its entries.

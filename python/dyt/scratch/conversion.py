@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dyt.common.tensors import Model
 from dyt.edits.called_norms import put_back_calls
 from dyt.edits.replacement import refuse_if_distributed
-from dyt.hub.record import update_records
+from dyt.hub.updating import update_records
 from dyt.layer import DyT
 from dyt.model.checking import Trial, require, trials_for
 from dyt.model.examples import Example, keyword_inputs

@@ -6,12 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor, nn
 
+from dyt.edits.embedding_scale import sampled_rms
 from dyt.edits.scaled_parameters import Place
 from dyt.layer import DyT
 from dyt.model.norms import Survey
 from dyt.model.tracing import OFF_STREAM, EmbeddingGroup
-
-_SAMPLED_ROWS = 1024  # of a table, for its rms
 
 
 def scalable_groups(found: Survey) -> Iterator[EmbeddingGroup]:
@@ -65,5 +64,4 @@ def table_rms(model: nn.Module, table: nn.Module) -> float:
             if isinstance(value := getattr(config, name, None), float):
                 return value
         return 0.0
-    sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].float()
-    return float(sample.square().mean().sqrt().nan_to_num(0, 0))
+    return sampled_rms(weight)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from dyt.common.tensors import Model
 from dyt.edits.carried import layouts_in
 from dyt.edits.replacement import refuse_if_distributed, swap
-from dyt.hub.record import update_records
+from dyt.hub.updating import update_records
 from dyt.layer import DyT
 from dyt.model.examples import Example, keyword_inputs
 from dyt.model.snapshot import Snapshot, all_or_nothing

@@ -8,7 +8,7 @@ from plain_models import PlainModel
 
 import dyt
 from dyt.edits.scaled_tables import add_scales
-from dyt.hub.record import update_records
+from dyt.hub.updating import update_records
 
 IDS = tokens() % 12
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dyt
 from dyt.edits.replacement import make_dyt
-from dyt.hub.record import replace_norms
+from dyt.hub.updating import replace_norms
 from dyt.model.norms import find_norms
 
 ADVICE = r"load it with dyt\.from_pretrained"

@@ -94,7 +94,7 @@ def test_a_config_saved_again_by_a_windows_editor_still_loads(folder, encoding):
         ({"version": 2, "added_biases": ["lm_head"]}, "inconsistent.*lm_head.bias"),
         ({"version": "1"}, "damaged: its version"),
         ({"layers": None}, "damaged: layers"),
-        ({"layers": [FINAL_NORM | {"shape": [-1]}]}, "damaged: a shape"),
+        ({"layers": [FINAL_NORM | {"shape": [-1]}]}, r"damaged: layers\[0\].shape\[0\] is -1"),
         ({"layers": [FINAL_NORM | {"shape": [31]}]}, "inconsistent.*model.norm.weight"),
         ({"layers": [FINAL_NORM | {"names": ["model.gone"]}]}, "names model.gone"),
         ({"layers": [FINAL_NORM | {"bias": True}]}, "inconsistent.*model.norm.bias"),

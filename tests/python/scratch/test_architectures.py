@@ -12,7 +12,7 @@ from model_zoo_text import TEXT_MODELS
 
 import dyt
 from dyt.edits.replacement import make_dyt
-from dyt.hub.record import replace_norms
+from dyt.hub.updating import replace_norms
 from dyt.model.norms import survey
 
 ZOO = TEXT_MODELS | SIGNAL_MODELS

@@ -13,9 +13,9 @@ from model_zoo_text import TEXT_MODELS
 from torch import nn
 
 import dyt
+from dyt.edits.record import describe
 from dyt.edits.replacement import make_dyt
-from dyt.hub.description import describe
-from dyt.hub.record import replace_norms
+from dyt.hub.updating import replace_norms
 from dyt.model.norms import find_norms
 
 
@@ -223,7 +223,7 @@ def test_norms_can_be_replaced_one_at_a_time_and_put_back():
     norms = find_norms(model)
     for norm in norms:
         replace_norms(model, {norm.name: make_dyt(norm, alpha=1.0)})
-    assert len(describe(model)["layers"]) == len(layers_of(model)) == 5
+    assert len(describe(model).as_json()["layers"]) == len(layers_of(model)) == 5
     replace_norms(model, {norm.name: norm.module for norm in norms})
     assert torch.equal(model(tokens()).logits, expected)
     assert model.config.to_dict() == config

@@ -15,7 +15,7 @@ from dyt.edits.added_bias import add_bias
 from dyt.edits.carrier_guard import guard
 from dyt.edits.entrance import BASIS, CHECKED, TABLE
 from dyt.edits.replacement import make_dyt
-from dyt.hub.record import replace_norms, update_records
+from dyt.hub.updating import replace_norms, update_records
 from dyt.layer import DyT
 from dyt.model.norms import Norm
 from dyt.model.products import bias_name

@@ -17,7 +17,7 @@ from dyt._core.converter import BATCHES_FOR_ROUGH_CURVES, Unsuitable, prefers_ca
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tensors import Model, tensors_in
 from dyt.edits.replacement import make_dyt, refuse_if_distributed
-from dyt.hub.record import replace_norms
+from dyt.hub.updating import replace_norms
 from dyt.model.batches import Batch, check_model
 from dyt.model.norms import Norm
 from dyt.model.outputs import NoTensor

@@ -15,7 +15,7 @@ from dyt.common.tensors import Model
 from dyt.edits import carried, carrier_guard
 from dyt.edits.carried import StreamLayout, Weights, matrix_of, transform
 from dyt.edits.entrance import BASIS
-from dyt.hub.record import replace_norms, update_records
+from dyt.hub.updating import replace_norms, update_records
 from dyt.model.batches import check_model
 from dyt.model.norms import find_norms
 from dyt.model.snapshot import all_or_nothing

@@ -17,7 +17,7 @@ from dyt.common.modes import ignoring_default_device
 from dyt.common.tensors import Model
 from dyt.edits.added_bias import add_bias
 from dyt.edits.fold_guards import mark_folded, retire
-from dyt.hub.record import update_records
+from dyt.hub.updating import update_records
 from dyt.layer import DyT
 from dyt.model.checking import Trial, require
 from dyt.model.examples import Example, keyword_inputs
@@ -76,16 +76,16 @@ def fold(model: Model, example_inputs: Example | None = None) -> Model:
     layers = [cast(DyT, model.get_submodule(row.name)) for row in planned if row.reason is None]
     scalars = [row for row in planned.scalars if row.reason is None]
     if layers or scalars:
-        edit = _Edit(model)
+        folding = _Folding(model)
         with all_or_nothing(model):
             with torch.inference_mode(False), torch.no_grad():
                 for layer in layers:
-                    edit.fold(layer, findings.regions(layer))
+                    folding.fold(layer, findings.regions(layer))
                 for row in scalars:
-                    edit.fold_scalar(row)
+                    folding.fold_scalar(row)
             require(trials, lambda trial: _fault(trial, findings.tolerance), "folding")
             update_records(model)
-        for name, old in edit.replaced.items():
+        for name, old in folding.replaced.items():
             retire(old, model.get_parameter(name))
     if not layers and all(row.reason != NOTHING_TO_MOVE for row in planned):
         first = planned.rows[0]
@@ -98,7 +98,7 @@ def fold(model: Model, example_inputs: Example | None = None) -> Model:
     return model
 
 
-class _Edit:
+class _Folding:
     """Folds into new parameters, so that the old ones can be restored, or stay shared."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from dyt.common.torch_internals import children_of, forward_hooks_of, parameters_of
-from dyt.edits.embedding_scale import ATTRIBUTE, KEY, EmbeddingScale, hook_of
+from dyt.edits.embedding_scale import ATTRIBUTE, KEY, hook_of, settle_scales
 from dyt.edits.fold_guards import mark_folded
-from dyt.edits.scaled_tables import remove_scale
+from dyt.edits.scaled_tables import input_table, remove_scale
 from dyt.layer import DyT
 from dyt.model.checking import Trial
 from dyt.model.findings import Findings
@@ -47,7 +47,9 @@ def scale_obstacles(
     for region in ParameterMap(model).regions(weight):
         if region.name != own:
             yield f"the table is tied to {region.name}"
-    if any(_ties_a_head_to(part, table) for part in model.modules()):
+    # A base model's checkpoint also loads under a head, which would take the scaled table.
+    owners = (getattr(m, "config", None) for m in model.modules() if input_table(m) is table)
+    if any(getattr(config, "tie_word_embeddings", False) for config in owners):
         yield "the config ties the table to the output layer of any head"
     if not (readers := findings.callers_reading(own)):
         yield "the table did not run on the example"
@@ -62,16 +64,6 @@ def scale_obstacles(
         yield "the table's output is not proportional to its weight"
     if (weight.detach().abs().max().float() * table.get_parameter(KEY).detach()).half().isinf():
         yield f"{own} would overflow in float16"
-
-
-def _ties_a_head_to(part: Any, table: nn.Module) -> bool:
-    """A base model's checkpoint also loads under a head, which would take the scaled table."""
-    if not getattr(getattr(part, "config", None), "tie_word_embeddings", False):
-        return False
-    try:
-        return part.get_input_embeddings() is table
-    except (AttributeError, NotImplementedError):
-        return False
 
 
 def _is_linear(table: nn.Module, trials: Sequence[Trial]) -> bool:
@@ -93,9 +85,7 @@ def _is_linear(table: nn.Module, trials: Sequence[Trial]) -> bool:
 def fold_scale(model: nn.Module, table: nn.Module) -> None:
     """Gives the table a new weight. Each row is what the lookup and the scale gave."""
     # A scale that is still to be chosen follows from the token table as it is now.
-    for scale in model.modules():
-        if isinstance(scale, EmbeddingScale) and scale.is_pending:
-            scale.settle()
+    settle_scales(model.modules())
     old = table.get_parameter("weight")
     table.weight = nn.Parameter(table.get_submodule(ATTRIBUTE)(old), old.requires_grad)
     remove_scale(model, table)

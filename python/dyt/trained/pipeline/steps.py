@@ -20,7 +20,7 @@ from dyt.edits.carried import layouts_in
 from dyt.edits.replacement import make_dyt
 from dyt.hub import origin
 from dyt.hub.opening import DataOptions, calibration_batches, open_inputs, require_data
-from dyt.hub.record import replace_norms
+from dyt.hub.updating import replace_norms
 from dyt.layer import DyT
 from dyt.model.batches import Batch, few_examples, sent_to
 from dyt.model.norms import find_norms

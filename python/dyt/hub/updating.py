@@ -7,12 +7,9 @@ from collections.abc import Mapping
 from torch import nn
 
 from dyt.edits.replacement import refuse_if_distributed, swap
-from dyt.hub.description import holds_record
 from dyt.hub.peft_adapters import mark_changed
 from dyt.hub.state_dicts import add_state_dict_hooks
 from dyt.hub.transformers_saving import remember_owners
-
-__all__ = ["holds_record", "replace_norms", "update_records"]
 
 
 def replace_norms(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
