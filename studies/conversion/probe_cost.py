@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 
 import dyt
-from dyt.hub.opening import DataOptions, open_inputs
+from dyt.data.data_options import DataOptions
+from dyt.hub.checkpoint import source_named
+from dyt.hub.opening import UserData, open_model
 from dyt.model.runner import Runner
 
 
@@ -21,7 +23,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     data = DataOptions(arguments.data)
-    subject, dataset, _ = open_inputs(arguments.model, data, "cpu", copies=1.3)
+    subject = open_model(source_named(arguments.model), data, "cpu", copies=1.3)
+    dataset = UserData(subject.task, data).dataset
 
     for count in arguments.batches:
         batches = [batch.inputs for batch in itertools.islice(dataset.everything(), count)]

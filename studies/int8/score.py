@@ -22,11 +22,12 @@ from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_stat
 
 import dyt
 from dyt.common.files import write_json
+from dyt.data.data_options import DataOptions
 from dyt.export import folder_export
 from dyt.export.int8_export import Int8Export, as_arrays
 from dyt.export.pooling import pooled, pooling_in
 from dyt.export.writing import Form, write
-from dyt.hub import opening, origin
+from dyt.hub.origin import Origin
 
 VERSION = 2
 TOOLCHAINS = ("float32", "qdq", "runtime", "litert", "rknn", "rknn-kl")
@@ -39,23 +40,24 @@ class Contender:
     def __init__(self, name: str, model: Any, given: argparse.Namespace) -> None:
         self._name, self._model, self._given = name, model, given
         self._pooling = pooling_in(given.converted, None)
-        self._data = opening.DataOptions(given.data, given.column)
+        self._data = DataOptions(given.data, given.column)
+        self._origin = Origin(str(given.converted), given.original)
 
     def _prepare(self, is_fixed: bool) -> tuple[Any, Int8Export]:
         given = self._given
         sizes = {"batch": 1} | ({"length": given.length} if given.length else {})
         made_up = folder_export.inputs_of(self._model, sizes if is_fixed else {}, is_litert=False)
-        return made_up, Int8Export(given.converted, made_up, self._data, given.original)
+        return made_up, Int8Export(self._origin, made_up, self._data)
 
     def run(self, toolchain: str, test: runtimes.Inputs, files: Path) -> runtimes.Result:
-        whole, folder = pooled(self._model, self._pooling), self._given.converted
+        whole = pooled(self._model, self._pooling)
         if toolchain == "float32":
             return runtimes.pytorch(whole, test)
         made_up, export = self._prepare(is_fixed=toolchain not in ("qdq", "runtime"))
         file = files / f"{self._name}-{toolchain}.{'tflite' if toolchain == 'litert' else 'onnx'}"
         if toolchain in ("qdq", "litert"):
             found = folder_export.export_and_check(
-                folder, made_up, self._pooling, file, False, None, export
+                self._origin, made_up, self._pooling, file, False, None, export
             )
             if toolchain == "qdq":
                 return runtimes.onnx_runtime(file, test)
@@ -68,7 +70,7 @@ class Contender:
             _quantise_products(exact, file, batches)
             return runtimes.onnx_runtime(file, test)
         folder_export.export_and_check(
-            folder, made_up, self._pooling, file, False, _RKNN_OPSET, None
+            self._origin, made_up, self._pooling, file, False, _RKNN_OPSET, None
         )
         some = {k: np.concatenate([b[k] for b in batches[-_RKNN_EXAMPLES:]]) for k in batches[0]}
         return runtimes.rknn(file, test, some, "normal" if toolchain == "rknn" else "kl_divergence")
@@ -103,14 +105,12 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     given = parser.parse_args()
 
-    record = origin.read_record(str(given.converted))
-    source = origin.find_original(str(given.converted), record, given.original)
-    subject = opening.open_model(
-        source.name, opening.DataOptions(), "cpu", copies=2, revision=source.revision
-    )
-    test = labelled.read(given.test, source.name, given.length)
+    origin = Origin(str(given.converted), given.original)
+    subject, record = origin.open_original(DataOptions(), "cpu", copies=2), origin.record
+    source = given.original or record["model"]
+    test = labelled.read(given.test, source, given.length)
     models = {"original": subject.model, "dyt": dyt.from_pretrained(given.converted)}
-    path = given.results / f"{Path(source.name).name}.json"
+    path = given.results / f"{Path(source).name}.json"
     result = json.loads(path.read_bytes()) if path.exists() else {"scores": {}}
     result |= {"version": VERSION, "model": path.stem, "measure": test.measure}
     result |= {key: record[key] for key in ("steps", "history", "versions")}

@@ -1,6 +1,5 @@
 """dyt data"""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ from dyt.cli import options
 from dyt.cli.exits import one_line_errors
 from dyt.common.errors import UserError
 from dyt.common.tables import printable
+from dyt.data.data_options import DataOptions
 
 VERSION = 1  # of what --json prints
 _FIRST, _FILES_SHOWN, _CHARACTERS_SHOWN = 5, 10, 200
@@ -44,46 +44,22 @@ def data(
     The JSON has the files that are read, those skipped with the reason for each, the column, the
     encoding, the number of examples, and the first of them.
     """
-    with one_line_errors(), contextlib.ExitStack() as stack:
+    with one_line_errors():
         if save and model is None:
             raise UserError("--save writes one model's inputs; name it with --model")
-        from dyt.data import media_files
-        from dyt.data.example import TextColumns
-        from dyt.data.reading import chat_template, read, usual_modality
-
+        wanted, shapes = DataOptions(path, column, encoding), None
         if model is None:
-            modality, preprocessor, columns = usual_modality(path), None, TextColumns()
-        elif save:
-            from dyt.common.workspace import Workspace
-            from dyt.export import arrays
-            from dyt.hub.loaded_model import choose_device, load
-            from dyt.tasks.dataset import Dataset
+            from dyt.data.reading import read, usual_modality
 
-            inputs = [path, Path(model)]
-            workspace = stack.enter_context(
-                Workspace(save, marker=arrays.MARKER, overwrite=overwrite, inputs=inputs)
+            found = read(
+                path, usual_modality(path), split="train", column=column, encoding=encoding
             )
-            task = load(model, choose_device("cpu"), copies=1).task
-            modality, columns = str(task.processing.modality), task.columns
-            preprocessor = task.processing.preprocessor
+            found.check_media()
         else:
-            from dyt.hub.loaded_model import load_reading
+            from dyt.export.arrays import read_and_save
 
-            modality, preprocessor, columns = load_reading(model)
-        found = read(
-            path,
-            modality,
-            split="train",
-            columns=columns,
-            template=chat_template(preprocessor),
-            column=column,
-            encoding=encoding,
-        )
-        media = [example.file for example in found.examples if example.file]
-        for file in media:  # Find a damaged file now, and not an hour into a run.
-            media_files.identify(file)
-            (media_files.count_clips if modality == "audio" else media_files.read_image)(file)
-        texts = found.texts or [file.name for file in media]
+            found, shapes = read_and_save(model, wanted, save, overwrite)
+        texts = found.texts or list(map(str, found.examples))
         record: dict[str, Any] = {
             "version": VERSION,
             "files": list(map(str, found.files)),
@@ -99,10 +75,9 @@ def data(
             *_listed("Skipped", [f"{file} ({why})" for file, why in found.skipped.items()]),
             *_listed("First", [text[:_CHARACTERS_SHOWN] for text in texts[:_FIRST]]),
         ]
-        if save:
-            record["saved"] = arrays.save_arrays(Dataset(task, found.examples), workspace.result)
-            workspace.publish()
-            saved = [f"{save / name}.npy {tuple(shape)}" for name, shape in record["saved"].items()]
+        if save and shapes is not None:
+            record["saved"] = shapes
+            saved = [f"{save / name}.npy {tuple(shape)}" for name, shape in shapes.items()]
             lines += _listed("Saved", saved)
         print(json.dumps(record, indent=1) if as_json else "\n".join(map(printable, lines)))
 

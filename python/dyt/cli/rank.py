@@ -10,8 +10,6 @@ from dyt.cli import options
 from dyt.cli.exits import exit_if_poor, one_line_errors
 from dyt.common.errors import UserError
 
-_COPIES_IN_MEMORY = 2
-
 
 def rank(
     model: options.Model,
@@ -39,11 +37,9 @@ def rank(
         if quality is not None and not 0 < quality < math.inf:
             raise UserError(f"--quality must be above 0, but is {quality}")
         from dyt.cli.summaries import ranking_summary
-        from dyt.hub.opening import DataOptions, open_inputs
+        from dyt.data.data_options import DataOptions
         from dyt.trained.ranking import rank_norms
 
-        wanted = DataOptions(data, column, encoding, prompt)
-        _, dataset, _ = open_inputs(model, wanted, device, copies=_COPIES_IN_MEMORY)
-        record = rank_norms(dataset, quality)
+        record = rank_norms(model, DataOptions(data, column, encoding, prompt), device, quality)
         print(json.dumps(record, indent=1) if as_json else ranking_summary(record))
     exit_if_poor(record["keep"] is None)

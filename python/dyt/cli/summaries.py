@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dyt._core.measures import TITLES
-from dyt.common.tables import Table, printable
+from dyt.common.tables import Table, printable, some_of
 from dyt.report.result_tables import STAGES, interval, number, quality_table, stress_table
 from dyt.tasks.task import Sample
 from dyt.tasks.verdict import Verdict
@@ -74,7 +74,7 @@ def conversion_summary(result: ConvertedFolder, output: Path) -> str:
     speed = f"{least:.2f} to {most:.2f}" if most > least else f"roughly {least:.1f}"
     lines = [
         f"Replaced {len(record['replaced'])} norms with DyT, by the method {record['method']}.",
-        *(f"Left {_some(names)}: {reason}." for reason, names in kept.items()),
+        *(f"Left {some_of(names, _NAMES_SHOWN)}: {reason}." for reason, names in kept.items()),
         f"Saved the {STAGES[record['saved']]} model.",
         f"The whole model took {speed} times as long as the original.",
     ]
@@ -89,11 +89,6 @@ def conversion_summary(result: ConvertedFolder, output: Path) -> str:
     ]
     parts = [quality_table(record["quality"], is_brief=True), *conversion_samples(result)]
     return "\n\n".join([as_text(verdict_lines(result.verdict)), *map(str, parts), as_text(lines)])
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def as_text(lines: list[str]) -> str:

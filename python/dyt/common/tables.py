@@ -48,3 +48,8 @@ def with_blocks(page: str, blocks: Mapping[str, str]) -> str:
             raise ValueError(f"the page needs the lines {start} and {end}")
         page = f"{before}{start}\n\n{text}\n\n{end}{rest.partition(end)[2]}"
     return page
+
+
+def some_of(names: Sequence[str], shown: int = 1) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

@@ -17,7 +17,7 @@ from PIL import Image, UnidentifiedImageError
 from dyt.common.errors import UserError
 from dyt.data.discovery import ARROW, digest, modality_of, survey, walk
 from dyt.data.example import Example, TextColumns
-from dyt.data.media_files import identify, media_examples, packed_column
+from dyt.data.media_files import count_clips, identify, media_examples, packed_column, read_image
 from dyt.data.records import Reader, column_name
 from dyt.data.text_files import Corpus, Messages, Template
 
@@ -31,6 +31,7 @@ class Found:
     examples: list[Example]
     files: list[Path]
     skipped: dict[Path, str]
+    modality: str
     corpus: Corpus | None = None
 
     @property
@@ -57,6 +58,12 @@ class Found:
             return [digest(json.dumps(self.texts).encode())]
         return sorted(identify(example.file) for example in self.examples if example.file)
 
+    def check_media(self) -> None:
+        """Finds a damaged file now, and not an hour into a run."""
+        for file in (example.file for example in self.examples if example.file):
+            identify(file)
+            (count_clips if self.modality == "audio" else read_image)(file)
+
     def summary(self) -> list[str]:
         facts = [f"Data: {_count(self.count, 'example')} in {_count(len(self.files), 'file')}"]
         facts += [f"column {self.column}"] if self.column else []
@@ -78,10 +85,6 @@ class Found:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def fingerprint(digests: list[str]) -> str | None:
-    return digest("".join(digests).encode()) if digests else None
 
 
 def usual_modality(path: Path) -> str:
@@ -124,9 +127,9 @@ def read(
     if modality != "text":
         if column is not None:
             raise UserError(f"--column names the text in a table, but the data is {modality}")
-        return Found(media_examples(files, list(skipped), label), files, skipped)
+        return Found(media_examples(files, list(skipped), label), files, skipped, modality)
     corpus = Corpus(files, columns, template, column, encoding, label)
-    return Found(corpus.examples, files, skipped, corpus)
+    return Found(corpus.examples, files, skipped, modality, corpus)
 
 
 def chat_template(tokenizer: Any) -> Template | None:

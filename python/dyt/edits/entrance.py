@@ -104,19 +104,20 @@ class StreamEntrance:
             )
         return ratios.where(is_known, sigmas)
 
-    def check_tables(self) -> None:
-        """Call before a trace, so that it measures if a row was edited since the conversion.
+    def are_tables_intact(self) -> bool:
+        """Whether no row was edited since the conversion, which a trace cannot check as it runs.
 
-        Eager calls then measure too, and so agree with the trace: with several tables, a lookup
-        is only close to the measured sigma.
+        If one was, an export turns `are_tables_trusted` off. Its eager calls then measure too, and
+        so agree with the trace: with several tables, a lookup is only close to the measured sigma.
         """
-        self.are_tables_trusted = True
         for number, table in enumerate(self.tables):
             stored = getattr(getattr(self.first, BASIS), f"{TABLE}{number}")[:, :CHECKED].float()
             rows = table.get_parameter("weight")[:, :CHECKED].float()
             if len(rows) == len(stored):
                 factor = (stored / rows).nanmedian()
-                self.are_tables_trusted &= torch.allclose(factor * rows, stored, _TOLERANCE, 1e-6)
+                if not torch.allclose(factor * rows, stored, _TOLERANCE, 1e-6):
+                    return False
+        return True
 
 
 def with_first_argument(

@@ -11,13 +11,42 @@ import torch
 from torch import Tensor
 
 from dyt.common.files import write_json
+from dyt.common.workspace import Workspace
+from dyt.data.data_options import DataOptions
+from dyt.data.reading import Found
+from dyt.hub.checkpoint import source_named
+from dyt.hub.loaded_model import load, load_task
+from dyt.hub.opening import read_for
 from dyt.tasks.dataset import Dataset
+from dyt.tasks.task import Task
 
 VERSION, MARKER = 1, "inputs.json"
 MOST_EXAMPLES, _MOST_BYTES = 4096, 10**9
 
 
-def save_arrays(dataset: Dataset, folder: Path) -> dict[str, Any]:
+def read_and_save(
+    model: str, data: DataOptions, folder: Path | None, overwrite: bool
+) -> tuple[Found, dict[str, Any] | None]:
+    """The work of `dyt data --model`. With a `folder`, it also returns the shapes saved there."""
+    if folder is None:
+        return _read(load_task(model), data), None
+    inputs = [data.path, Path(model)]
+    with Workspace(folder, marker=MARKER, overwrite=overwrite, inputs=inputs) as workspace:
+        task = load(source_named(model), torch.device("cpu"), copies=1).task
+        found = _read(task, data)
+        shapes = _save_arrays(Dataset(task, found.examples), workspace.result)
+        workspace.publish()
+    return found, shapes
+
+
+def _read(task: Task, data: DataOptions) -> Found:
+    found = read_for(task, data, "train")
+    assert found is not None
+    found.check_media()
+    return found
+
+
+def _save_arrays(dataset: Dataset, folder: Path) -> dict[str, Any]:
     """Writes NAME.npy for each input. Of too many examples it takes a fixed random choice."""
     parts: dict[str, list[Tensor]] = defaultdict(list)
     size = 0

@@ -19,9 +19,12 @@ from dyt.model.variations import PADDING_MASKS
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
-def open_session(path: Path, library: str | None = None) -> Any:
+def open_session(path: Path, library: str | None = None, *, keeps_order: bool = False) -> Any:
+    """With `keeps_order`, the nodes run in the order in which the file has them."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # It raises what it would log.
+    if keeps_order:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     if library is not None:
         options.register_custom_ops_library(library)
     try:

@@ -12,6 +12,7 @@ import torch
 from dyt.common.errors import UserError
 from dyt.common.memory import require_memory
 from dyt.common.progress import stage
+from dyt.data.data_options import DataOptions
 from dyt.export.comparison import ports_of
 from dyt.export.drafts import is_ours, staged, weights_of
 from dyt.export.int8_export import Int8Export, as_arrays
@@ -22,10 +23,10 @@ from dyt.export.random_inputs import RandomInputs, find_inputs
 from dyt.export.runtime_library import library_path
 from dyt.export.writing import Form, write
 from dyt.hub import loaded_model
+from dyt.hub.checkpoint import Checkpoint
 from dyt.hub.config_keys import holds_record
-from dyt.hub.loading import read_config
-from dyt.hub.opening import DataOptions, calibration_batches
-from dyt.hub.origin import read_record, stored_verdict
+from dyt.hub.opening import calibration_batches
+from dyt.hub.origin import Origin
 from dyt.model.batches import Batch
 from dyt.tasks.choosing import task_for
 from dyt.tasks.dataset import Dataset
@@ -59,8 +60,8 @@ def export_folder(
     library = library_path() if fused else None
     _check_output(output, overwrite)
     weights = weight_bytes(folder)  # refuses a wrong folder before the output's is made
-    conversion = read_record(str(folder))
-    verdict, is_prepared = stored_verdict(conversion), bool(conversion.get("int8"))
+    origin = Origin(str(folder), original)
+    verdict = origin.verdict
     with staged(output, (".onnx", ".tflite")) as draft:
         model = load_converted(folder, weights, draft.parent)
         inputs = inputs_of(model, sizes, is_litert=output.suffix == ".tflite")
@@ -68,15 +69,15 @@ def export_folder(
         if pooling and pooling.prompt is not None:
             data = replace(data, prompt=pooling.prompt)
         if int8:
-            integers = Int8Export(folder, inputs, data, original)
-        found = export_and_check(folder, inputs, pooling, draft, fused, opset, integers)
+            integers = Int8Export(origin, inputs, data)
+        found = export_and_check(origin, inputs, pooling, draft, fused, opset, integers)
         files = [output, weights_of(output)] if weights_of(draft).exists() else [output]
         _check_output(output, overwrite)  # Another run may have ended meanwhile.
     if integers:
-        verdict = integers.verdict.after(None if integers.has_original else verdict)
+        verdict = integers.verdict.after(None if origin.has_original else verdict)
     record = {"version": VERSION, "files": list(map(str, files)), "library": library, **found}
     record |= {"verdict": verdict and verdict.name, "reason": verdict and verdict.reason}
-    return Exported(record, verdict, is_prepared)
+    return Exported(record, verdict, bool(origin.record.get("int8")))
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -95,7 +96,7 @@ def weight_bytes(folder: Path) -> int:
     if not (folder / "config.json").is_file():  # It must not be taken for a name on the Hub.
         problem = "has no config.json" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {problem}; pass one that dyt convert wrote")
-    settings = read_config(str(folder), {})
+    settings = Checkpoint(str(folder)).config()
     if not holds_record(settings):
         raise UserError(f"{folder} is not a converted model; run dyt convert on it first")
     if "_diffusers_version" in settings:
@@ -127,18 +128,18 @@ def inputs_of(model: Any, sizes: dict[str, int], is_litert: bool) -> RandomInput
     return inputs
 
 
-def _scores_batches(folder: Path, inputs: RandomInputs) -> list[Batch]:
+def _scores_batches(folder: str, inputs: RandomInputs) -> list[Batch]:
     """On which a float file for integer hardware finds how low attention's scores go."""
     if "input_ids" not in inputs.shapes:
         return [inputs.make()]
-    task = task_for(inputs.model, loaded_model.load_task(str(folder), None).processing)
+    task = task_for(inputs.model, loaded_model.load_task(folder).processing)
     dataset = Dataset(task.limited_to(inputs.fixed.get("length", _LONGEST_TEXT)), None)
     return [inputs.make(), *calibration_batches(dataset, seed=0)]
 
 
 @torch.no_grad()
 def export_and_check(
-    folder: Path,
+    origin: Origin,
     inputs: RandomInputs,
     pooling: Pooling | None,
     path: Path,
@@ -148,8 +149,8 @@ def export_and_check(
 ) -> dict[str, Any]:
     """Exports the model, and returns the file's inputs, outputs, limits and largest error."""
     form, preparation = Form(fused, opset or Form.opset), None
-    if int8 or (read_record(str(folder)).get("int8") and not fused):
-        batches = int8.calibration_batches() if int8 else _scores_batches(folder, inputs)
+    if int8 or (origin.record.get("int8") and not fused):
+        batches = int8.calibration_batches() if int8 else _scores_batches(origin.folder, inputs)
         preparation = Preparation(as_arrays(inputs, batches), is_for_int8=bool(int8))
         form = Form(rewrite=preparation) if int8 else replace(form, rewrite=preparation)
     draft = path.with_suffix(".onnx")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,18 +14,19 @@ from torch import Tensor, nn
 
 from dyt.common.errors import NOT_CARRIED, UserError
 from dyt.common.progress import stage
-from dyt.data import reading
+from dyt.data.data_options import DataOptions
 from dyt.edits.carried import layouts_in
 from dyt.export.integer.preparing import Preparation
 from dyt.export.pooling import Pooling, pooled
 from dyt.export.quiet import quiet_exporter
 from dyt.export.random_inputs import RandomInputs
-from dyt.hub import opening, origin
+from dyt.hub import opening
+from dyt.hub.checkpoint import source_named
+from dyt.hub.origin import Origin
 from dyt.model.batches import Batch
 from dyt.model.outputs import largest_change
 from dyt.model.runner import Runner
 from dyt.tasks.choosing import task_for
-from dyt.tasks.dataset import Dataset
 from dyt.tasks.encoding import Encoded, Processing
 from dyt.tasks.quality import Reference
 from dyt.tasks.verdict import Verdict, judge
@@ -60,28 +62,18 @@ class Int8Export:
 
     verdict: Verdict  # once the file is written
 
-    def __init__(
-        self, folder: Path, made_up: RandomInputs, data: opening.DataOptions, original: str | None
-    ) -> None:
+    def __init__(self, origin: Origin, made_up: RandomInputs, data: DataOptions) -> None:
         self._model, self._made_up, self._data = made_up.model, made_up, data
         if layouts_in(self._model):
             raise UserError(NOT_CARRIED)
-        record = origin.read_record(str(folder))
-        self.has_original = bool(original or record.get("revision"))
-        name, revision = str(folder), None
-        if self.has_original:
-            source = origin.find_original(name, record, original)
-            name, revision = source.name, source.revision
-        subject = opening.open_model(name, data, "cpu", copies=_COPIES_IN_MEMORY, revision=revision)
-        if self.has_original:
-            origin.check_original(str(folder), record, subject)
-        task, found = subject.task, opening.read_for(subject.task, data, "train")
+        self._has_original = origin.has_original
+        open_itself = functools.partial(opening.open_model, source_named(origin.folder))
+        open_reference = origin.open_original if origin.has_original else open_itself
+        task = open_reference(data, "cpu", copies=_COPIES_IN_MEMORY).task
         if "input_ids" in made_up.shapes and "length" in made_up.fixed:
             task = task.limited_to(made_up.fixed["length"])
-        self._dataset = Dataset(task, found.examples if found else None)
-        self._doubt = origin.leakage_caveat(
-            record, reading.fingerprint(found.digests() if found else [])
-        )
+        inputs = opening.UserData(task, data)
+        self._dataset, self._doubt = inputs.dataset, origin.leakage_caveat(inputs)
 
     def calibration_batches(self) -> list[Batch]:
         dataset = self._dataset
@@ -126,7 +118,7 @@ class Int8Export:
             "scales": "calibrated",
             "leftovers": quantised.leftovers,
             "data": self._data.description,
-            "compared_with": "original" if self.has_original else "float32",
+            "compared_with": "original" if self._has_original else "float32",
             "quality": found.as_json(),
         }
         return {**quantised.ports, "error": error, "int8": facts | self.verdict.as_json()}

@@ -16,13 +16,16 @@ OLDEST, NEWEST = 17, 23
 _REDEFINED = {"DFT", "GridSample", "GroupNormalization"}
 
 
+def check(opset: int) -> None:
+    if opset not in range(OLDEST, NEWEST + 1):
+        raise ValueError(f"the opset must be from {OLDEST} to {NEWEST}, but is {opset!r}")
+
+
 def convert(model: Any, opset: int) -> None:
     """In place. Between these versions most operators only gained types, and need no change.
 
     ONNX's own converter has no way down for Gelu or Split, and copies the weights.
     """
-    if opset not in range(OLDEST, NEWEST + 1):
-        raise ValueError(f"the opset must be from {OLDEST} to {NEWEST}, but is {opset!r}")
     if opset == model.opset_imports.get("", opset):
         return
     rules = [_spell_out_gelu] * (opset < 20) + [_axes_as_attribute, _split_by_count] * (opset < 18)

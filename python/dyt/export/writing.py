@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.common.errors import trying_quietly
+from dyt.common.modes import overriding
 from dyt.common.torch_internals import forward_pre_hooks_of
 from dyt.edits.entrance import StreamEntrance
 from dyt.export import opsets
@@ -62,11 +63,10 @@ def write(
     model: nn.Module, inputs: Mapping[str, Any], path: Path, form: Form, axes: Axes | None
 ) -> Written:
     """Exports the model to `path`, and raises ValueError if the file's outputs differ."""
-    with contextlib.ExitStack() as stack:
-        for hook in (h for m in model.modules() for h in forward_pre_hooks_of(m).values()):
-            if isinstance(hook, StreamEntrance):
-                stack.callback(setattr, hook, "are_tables_trusted", hook.are_tables_trusted)
-                hook.check_tables()
+    opsets.check(form.opset)
+    hooks = (hook for module in model.modules() for hook in forward_pre_hooks_of(module).values())
+    trusted = {hook: hook.are_tables_intact() for hook in hooks if isinstance(hook, StreamEntrance)}
+    with overriding("are_tables_trusted", trusted):
         return _write(model, inputs, path, form, axes)
 
 

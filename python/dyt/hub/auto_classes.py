@@ -16,7 +16,7 @@ from dyt.edits.evened import EvenStreams
 from dyt.edits.record import parse_record
 from dyt.hub.checkpoint import Checkpoint, library
 from dyt.hub.config_keys import ADVICE, KEY, LOAD_IT, holds_record
-from dyt.hub.loading import from_pretrained, read_config
+from dyt.hub.loading import from_pretrained
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.transformers_loading import CONVERTS, convert
 from dyt.hub.transformers_names import AutoTarget
@@ -57,7 +57,7 @@ class _Model(AutoTarget):
             raise ValueError(f"from_config has no weights to load: {ONLY_ITS_SIZES}")
         remove_marks(config := copy.deepcopy(config))
         model = cls.auto_class.from_config(config, **options)
-        convert(Checkpoint(config.name_or_path, {}, record), model, {}, {}, is_whole=False)
+        convert(Checkpoint(config.name_or_path, record=record), model, {}, {}, is_whole=False)
         remember_owners(model)
         return model
 
@@ -90,6 +90,8 @@ def _is_converted(path: Any, options: dict[str, Any]) -> bool:
         name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options
     }
     try:
-        return holds_record(read_config(os.fspath(path), place | {"local_files_only": True}))
+        return holds_record(
+            Checkpoint(os.fspath(path), place | {"local_files_only": True}).config()
+        )
     except (OSError, ValueError):
         return False

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dyt.common.errors import statuses
 from dyt.edits.record import Record
 
 DOWNLOAD_OPTIONS = (
@@ -38,13 +39,23 @@ class Stored(NamedTuple):
 
 @dataclass
 class Checkpoint:
+    """A folder, or a name on the Hub with the options for downloading it."""
+
     path: str
-    download: dict[str, Any]
+    download: dict[str, Any] = field(default_factory=dict)
     record: Record | None = None  # from its config
     squash: str | None = None  # what the user says of weights that have no record
+    # transformers takes a failed download for an absent file, and goes on with its defaults.
+    needs_every_file: bool = False
 
-    def fetch(self, name: str) -> Path | None:
-        """The local copy of one file. None if there is none, or offline if it is not cached."""
+    def __str__(self) -> str:
+        return self.path
+
+    def fetch(self, name: str, *, may_lack: bool = True, trust_cache: bool = True) -> Path | None:
+        """The local copy of one file, or None if there is none.
+
+        With `trust_cache`, a file that is not in the cache counts as absent in offline mode.
+        """
         path = self.path
         if Path(path).is_dir():
             file = Path(path, self.download.get("subfolder") or "", name)
@@ -56,12 +67,28 @@ class Checkpoint:
         hub = library("huggingface_hub")
         try:
             return Path(hub.hf_hub_download(path, name, **self.download))
-        except hub.errors.EntryNotFoundError:
-            return None
         except Exception as error:  # The hub client has an exception for each way to fail.
+            if (
+                may_lack
+                and isinstance(error, hub.errors.EntryNotFoundError)
+                and (
+                    not self.needs_every_file
+                    or 404 in statuses(error)
+                    or (trust_cache and hub.is_offline_mode())
+                    # An earlier 404 is on record.
+                    or hub.try_to_load_from_cache(
+                        path, name, revision=self.download.get("revision")
+                    )
+                )
+            ):
+                return None
             raise OSError(
                 f"{path} is not a folder, and the Hub did not give it: {error}"
             ) from error
+
+    def read(self, reader: Any) -> Any:
+        """What a class such as AutoTokenizer loads from here."""
+        return reader.from_pretrained(self.path, **self.download, trust_remote_code=False)
 
     def absent(self, name: str) -> FileNotFoundError:
         offline = "" if Path(self.path).is_dir() else ", or is not cached and out of reach"
@@ -78,6 +105,11 @@ class Checkpoint:
             raise ValueError(f"{file} is cut short or damaged: {error}") from error
         if not isinstance(settings, dict):
             raise ValueError(f"{file} is damaged: it holds a {type(settings).__name__}")
+        return settings
+
+    def config(self) -> dict[str, Any]:
+        if (settings := self.read_json("config.json")) is None:
+            raise self.absent("config.json")
         return settings
 
     def not_converted(self) -> ValueError:
@@ -112,3 +144,8 @@ class Checkpoint:
                     view = weights.get_slice(key)
                     found[key] = Stored(tuple(view.get_shape()), view.get_dtype() == "F32", file)
         return found
+
+
+def source_named(name: str, revision: str | None = None) -> Checkpoint:
+    """The model that a command is given. With no `revision`, the newest."""
+    return Checkpoint(name, {"revision": revision}, needs_every_file=True)

@@ -18,11 +18,11 @@ import transformers
 
 from dyt.common.errors import USE_PYTHON, UserError, causes, resource_problem, statuses
 from dyt.common.memory import require_memory
-from dyt.data.example import TextColumns
+from dyt.hub.checkpoint import Checkpoint, source_named
 from dyt.hub.config_keys import holds_record
 from dyt.hub.loading import from_pretrained, without_loader_keys
-from dyt.hub.source import Source, fingerprint, load_weights
 from dyt.hub.transformers_names import class_named
+from dyt.hub.weights import fingerprint, load_weights
 from dyt.model.dummy_inputs import comes_from
 from dyt.model.positions import position_limit
 from dyt.tasks.choosing import task_for
@@ -102,26 +102,23 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def load(
-    name: str,
-    device: torch.device,
-    *,
-    copies: float,
-    revision: str | None = None,
-    prompt: str | None = None,
+    source: Checkpoint, device: torch.device, *, copies: float, prompt: str | None = None
 ) -> LoadedModel:
     """`copies` is how many times the model's size the work will take in memory."""
-    with _explained(name):
-        return _load(Source(name, revision), device, copies, prompt)
+    with _explained(source.path):
+        return _load(source, device, copies, prompt)
 
 
 def load_converted(name: str, device: torch.device) -> Any:
     """The model alone, in float32 and eval mode."""
     with _explained(name):
         model = from_pretrained(name, dtype=torch.float32)
-        return (_wrapped(model, Source(name)) if comes_from(model, "timm") else model).to(device)
+        return (_wrapped(model, source_named(name)) if comes_from(model, "timm") else model).to(
+            device
+        )
 
 
-def _wrapped(timm_model: Any, source: Source) -> Any:
+def _wrapped(timm_model: Any, source: Checkpoint) -> Any:
     """A folder that timm wrote, as transformers would load it if it had norms."""
     config = _config(source)
     wrapper = _outline(source, _classes(config)[0], config)
@@ -132,20 +129,14 @@ def _wrapped(timm_model: Any, source: Source) -> Any:
 def load_task(name: str, prompt: str | None = None) -> Task:
     """That of a model with no weights, for which none are fetched."""
     with _explained(name):
-        source = Source(name)
+        source = source_named(name)
         _, outline, modules = _describe(source)
         return _task(source, outline, modules, None, prompt)
 
 
-def load_reading(name: str) -> tuple[str, Any, TextColumns]:
-    """What the model reads, its tokenizer or processor, and the columns that it takes."""
-    task = load_task(name)
-    return str(task.processing.modality), task.processing.preprocessor, task.columns
-
-
-def is_converted(name: str, revision: str | None = None) -> bool:
-    with _explained(name):
-        return holds_record(_settings(Source(name, revision)))
+def is_converted(source: Checkpoint) -> bool:
+    with _explained(source.path):
+        return holds_record(_settings(source))
 
 
 @contextlib.contextmanager
@@ -159,13 +150,13 @@ def _explained(name: str) -> Iterator[None]:
         raise UserError(resource_problem(error) or _why_not(name, error)) from error
 
 
-def _describe(source: Source) -> tuple[Any, Any, SentenceModules | None]:
+def _describe(source: Checkpoint) -> tuple[Any, Any, SentenceModules | None]:
     """The config, the model on the meta device, and what sentence-transformers adds to it."""
     config = _config(source)
     model_class, base_class = _classes(config)
     modules = None
     # Without a head, the score depends on the pooling, so offline it may not be guessed either.
-    if listing := source.file("modules.json", trust_cache=model_class is not base_class):
+    if listing := source.fetch("modules.json", trust_cache=model_class is not base_class):
         from dyt.hub.sentence_modules import SentenceModules
 
         modules = SentenceModules(source, listing)
@@ -174,33 +165,39 @@ def _describe(source: Source) -> tuple[Any, Any, SentenceModules | None]:
     return config, _outline(source, model_class, config), modules
 
 
-def _load(source: Source, device: torch.device, copies: float, prompt: str | None) -> LoadedModel:
+def _load(
+    source: Checkpoint, device: torch.device, copies: float, prompt: str | None
+) -> LoadedModel:
     config, outline, modules = _describe(source)
     is_text = _modality(source, outline) == "text"
-    require_memory(source.name, int(4 * copies * outline.num_parameters()), device)
+    require_memory(source.path, int(4 * copies * outline.num_parameters()), device)
     modules = modules and modules.load_weights().to(device)
 
     known = (*_TOKENIZER_FILES, *_PROCESSOR_FILES, *_OTHER_FILES)
-    present, processor = {path for path in known if source.file(path)}, None
+    present, processor = {path for path in known if source.fetch(path)}, None
     if present & {*(_PROCESSOR_FILES if is_text else _TOKENIZER_FILES)}:
         processor = source.read(transformers.AutoProcessor)
     processing = _task(source, outline, modules, processor, prompt).processing
     tokenizer = getattr(processor, "tokenizer", processor or processing.preprocessor)
     paths = getattr(tokenizer, "vocab_files_names", {}).values()
-    files = [file for path in paths if (file := source.file(path))]
-    if is_converted(source.name, source.revision):
-        model = load_converted(source.name, torch.device("cpu"))
+    files = [file for path in paths if (file := source.fetch(path))]
+    if is_converted(source):
+        model = load_converted(source.path, torch.device("cpu"))
         weights = fingerprint(model)
     else:
         model, weights = load_weights(source, type(outline), config)
     commit = _config_file(source).parent.name
-    hub_id, revision = (None, None) if Path(source.name).is_dir() else (source.name, commit)
+    hub_id, revision = (None, None) if Path(source.path).is_dir() else (source.path, commit)
     task = task_for(model.to(device).eval(), processing)
     return LoadedModel(task, processor, files, modules, hub_id, revision, weights)
 
 
 def _task(
-    source: Source, model: Any, modules: SentenceModules | None, processor: Any, prompt: str | None
+    source: Checkpoint,
+    model: Any,
+    modules: SentenceModules | None,
+    processor: Any,
+    prompt: str | None,
 ) -> Task:
     modality = _modality(source, model)
     preprocessor = _preprocessor(source, modality)
@@ -234,18 +231,17 @@ def _prompts(model: Any, modules: SentenceModules | None, asked: str | None) -> 
     return tuple(dict.fromkeys([usual or "", *filter(None, named.values())]))
 
 
-def _config_file(source: Source) -> Path:
-    file = transformers.utils.cached_file(source.name, "config.json", revision=source.revision)
-    if file is None:
-        raise UserError(f"{source} has no config.json; pass a folder that save_pretrained wrote")
-    return Path(file)
+def _config_file(source: Checkpoint) -> Path:
+    if (file := source.fetch("config.json", may_lack=False)) is None:
+        raise UserError(str(source.absent("config.json")))
+    return file
 
 
-def _settings(source: Source) -> dict[str, Any]:
+def _settings(source: Checkpoint) -> dict[str, Any]:
     return dict(transformers.PreTrainedConfig.get_config_dict(_config_file(source).parent)[0])
 
 
-def _config(source: Source) -> Any:
+def _config(source: Checkpoint) -> Any:
     settings = _settings(source)
     if "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise UserError(
@@ -268,21 +264,21 @@ def _classes(config: Any) -> tuple[Any, Any]:
     return class_named(next(iter(config.architectures or []), ""), config.model_type) or base, base
 
 
-def _outline(source: Source, model_class: Any, config: Any) -> Any:
+def _outline(source: Checkpoint, model_class: Any, config: Any) -> Any:
     if model_class is None:
         raise UserError(f"the config of {source} names no class of transformers; {USE_PYTHON}")
     with torch.device("meta"):
         return model_class(copy.deepcopy(config))
 
 
-def _modality(source: Source, model: Any) -> str:
+def _modality(source: Checkpoint, model: Any) -> str:
     modality = _MODALITIES.get(model.main_input_name)
     if modality is None or {"text_config", "vision_config"} <= set(model.config.sub_configs):
         raise UserError(f"{source} needs more than text, pictures or audio alone; {USE_PYTHON}")
     return modality
 
 
-def _preprocessor(source: Source, modality: str) -> Any:
+def _preprocessor(source: Checkpoint, modality: str) -> Any:
     if modality == "image":
         return source.read(transformers.AutoImageProcessor)
     if modality == "audio":

@@ -69,7 +69,7 @@ def from_pretrained(
     checkpoint = Checkpoint(os.fspath(path), download)
     if adapter := checkpoint.read_json(peft_adapters.CONFIG):
         checkpoint = peft_adapters.base_of(checkpoint, adapter, options)
-    settings = read_config(checkpoint.path, checkpoint.download)
+    settings = checkpoint.config()
     if holds_record(settings):
         checkpoint.record = parse_record(settings[KEY], f"{checkpoint.path}/config.json")
         recorded = {layer["squash"] for layer in checkpoint.record[ReplacedNorms]}
@@ -96,13 +96,6 @@ def from_pretrained(
         raise ValueError(
             f"a weights file in {path} is cut short or damaged ({error}); copy or save it again"
         ) from error
-
-
-def read_config(path: str, download: dict[str, Any]) -> dict[str, Any]:
-    checkpoint = Checkpoint(path, download)
-    if (settings := checkpoint.read_json("config.json")) is None:
-        raise checkpoint.absent("config.json")
-    return settings
 
 
 def without_loader_keys(settings: Any) -> Any:

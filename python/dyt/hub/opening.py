@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 
 from dyt.common.errors import UserError
 from dyt.common.progress import say
+from dyt.data.data_options import DataOptions
+from dyt.data.discovery import digest
 from dyt.data.reading import Found, chat_template, read
+from dyt.hub.checkpoint import Checkpoint
 from dyt.hub.loaded_model import LoadedModel, choose_device, load
 from dyt.model.batches import Batch
 from dyt.tasks.dataset import Dataset
@@ -18,51 +19,33 @@ from dyt.tasks.task import Task
 _CALIBRATION_BATCHES, _CALIBRATION_CLIPS = 8, 32
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    """The options that say what a command reads. With no path, that is the built-in text."""
+class UserData:
+    """The user's data, read for a task. `found` is None for the built-in text."""
 
-    path: Path | None = None
-    column: str | None = None
-    encoding: str | None = None
-    prompt: str | None = None
-
-    @property
-    def description(self) -> str:
-        """For files that get shared, so it gives no name."""
-        return "built-in text" if self.path is None else "the user's own data"
-
-
-def open_inputs(
-    model: str, data: DataOptions, device: str | None, *, copies: float, revision: str | None = None
-) -> tuple[LoadedModel, Dataset, list[str]]:
-    """The model, its dataset, and a digest of the text or of each picture or recording."""
-    subject = open_model(model, data, device, copies=copies, revision=revision)
-    if (found := read_for(subject.task, data, "train")) is None:
-        return subject, Dataset(subject.task, None), []
-    return subject, Dataset(subject.task, found.examples), found.digests()
+    def __init__(
+        self, task: Task, data: DataOptions, split: str = "train", label: str | None = None
+    ) -> None:
+        self.found = found = read_for(task, data, split, label)
+        for line in found.summary() if found else ():
+            say(line)
+        self.dataset = Dataset(task, found.examples if found else None)
+        self.digests = found.digests() if found else []  # of the text, or of each file
+        self.fingerprint = digest("".join(self.digests).encode()) if self.digests else None
 
 
 def open_model(
-    model: str, data: DataOptions, device: str | None, *, copies: float, revision: str | None
+    source: Checkpoint, data: DataOptions, device: str | None, *, copies: float
 ) -> LoadedModel:
-    require_data(data.path)
+    data.require()
     if sys.stderr.isatty():
-        say(f"Loading {model}")
-    return load(model, choose_device(device), copies=copies, revision=revision, prompt=data.prompt)
-
-
-def require_data(data: Path | None) -> None:
-    """Called before a long download."""
-    if data is not None and not data.exists():
-        raise UserError(f"the data {data} does not exist")
+        say(f"Loading {source}")
+    return load(source, choose_device(device), copies=copies, prompt=data.prompt)
 
 
 def read_for(task: Task, data: DataOptions, split: str, label: str | None = None) -> Found | None:
-    """Reads --data, and says what it found. None stands for the built-in text."""
     modality = str(task.processing.modality)
     if data.path is not None:
-        found = read(
+        return read(
             data.path,
             modality,
             split=split,
@@ -72,9 +55,6 @@ def read_for(task: Task, data: DataOptions, split: str, label: str | None = None
             encoding=data.encoding,
             label=label,
         )
-        for line in found.summary():
-            say(line)
-        return found
     if modality != "text":
         raise UserError(
             f"the model reads {modality} files, and only text is built in; "

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from dyt.common.errors import USE_PYTHON, UserError
 from dyt.common.files import write_json
+from dyt.hub.checkpoint import Checkpoint
 from dyt.hub.loading import without_loader_keys
-from dyt.hub.source import Source
 from dyt.model.batches import Batch
 
 _MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -28,12 +28,11 @@ class SentenceModules(nn.Module):
     They are there after `load_weights`.
     """
 
-    def __init__(self, source: Source, listing: Path) -> None:
+    def __init__(self, source: Checkpoint, listing: Path) -> None:
         super().__init__()
         self._source, self._folder = source, str(listing.parent)
         self._entries = json.loads(listing.read_bytes())
-        file = self._source.file(_MODEL_SETTINGS)
-        self._model_settings = json.loads(file.read_bytes()) if file else {}
+        self._model_settings = source.read_json(_MODEL_SETTINGS) or {}
         if any(".sparse_encoder." in entry["type"] for entry in self._entries):
             raise self._refusal("is a sparse encoder, such as SPLADE")
         first, *rest = self._entries
@@ -43,7 +42,7 @@ class SentenceModules(nn.Module):
         is_cross_encoder = self._model_settings.get("model_type") == "CrossEncoder"
         self.output_name = "scores" if is_cross_encoder else "sentence_embedding"
 
-        self._source.file(Transformer.config_file_name)
+        self._source.fetch(Transformer.config_file_name)
         settings = Transformer.load_config(self._folder)
         self._settings = {k: v for k, v in settings.items() if k not in _LOADER_OPTIONS}
         self.token_limit: int | None = settings.get("max_seq_length")
@@ -78,9 +77,9 @@ class SentenceModules(nn.Module):
         if issubclass(kind, InputModule):
             raise self._refusal(f"has a {kind.__name__} after its transformer")
         # The library also takes a failed download for an absent file, so it reads only the cache.
-        self._source.file(f"{path}/{kind.config_file_name}")
-        if not self._source.file(f"{path}/model.safetensors"):
-            self._source.file(f"{path}/pytorch_model.bin")
+        self._source.fetch(f"{path}/{kind.config_file_name}")
+        if not self._source.fetch(f"{path}/model.safetensors"):
+            self._source.fetch(f"{path}/pytorch_model.bin")
         activation = kind.load_config(self._folder, path).get("activation_function", "torch.")
         if not activation.startswith("torch."):  # The library would put a Tanh in its place.
             raise self._refusal(f"needs Python code of its own ({activation})")

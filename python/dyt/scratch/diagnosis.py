@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from dyt.common.dtypes import HALF_DTYPES
 from dyt.common.modes import isolated_eval, overriding
+from dyt.common.tables import some_of
 from dyt.common.tensors import local_shard
 from dyt.common.torch_internals import is_fsdp_managed, synchronised_parameters
 from dyt.layer import DyT
@@ -23,7 +24,6 @@ from dyt.model.examples import Example, required_inputs
 from dyt.model.saturation import COLLAPSED_SHARE, Reading, read_sample
 from dyt.model.tracing import OFF_STREAM, Tracer, explaining_failure
 from dyt.scratch.decay import added_modules
-from dyt.scratch.recipe_warnings import name_some
 
 _DEAD_STD = 1e-4  # a stream starts at 0.02 or more
 _FAINT_OUTPUT = 0.2
@@ -53,7 +53,7 @@ class Finding:
     layers: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"{self.kind}: {name_some(list(self.layers))}: it {_MESSAGES[self.kind]}"
+        return f"{self.kind}: {some_of(self.layers)}: it {_MESSAGES[self.kind]}"
 
 
 class Findings(list[Finding]):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from dyt._core import recipe as core
+from dyt.common.tables import some_of
 from dyt.edits.called_norms import lift_calls
 from dyt.edits.scaled_parameters import Place
 from dyt.model.dummy_inputs import argument_names, is_library_model
@@ -33,7 +34,7 @@ from dyt.scratch.embeddings import (
 )
 from dyt.scratch.installing import install, set_scales
 from dyt.scratch.plans import Plan, Row
-from dyt.scratch.recipe_warnings import language_cautions, name_some, post_norm_cautions
+from dyt.scratch.recipe_warnings import language_cautions, post_norm_cautions
 
 _BRANCH_OPENERS = ("attention", "mixer", "feed_forward", "post_norm")
 _FEW_NORMS = 2  # too few for a post-norm stack to lose its signal
@@ -244,7 +245,7 @@ class _Planner:
             else:
                 yield "No nn.Embedding returns the embeddings as they are, so none is scaled."
         if lines := tracer.inline_norms:
-            places = name_some(list(dict.fromkeys(line.place for line in lines)))
+            places = some_of(list(dict.fromkeys(line.place for line in lines)))
             yield f"{len(lines)} normalisations are in no norm module, and stay: at {places}."
 
     def _reads_tokens(self, norm: Norm) -> bool:
@@ -338,7 +339,7 @@ def _without_example(
     names = [norm.name for norm in untraced if needs_embeddings or norm.role == "unknown"]
     if not names:
         return []
-    problem = f"the place of {name_some(names)} can only be found by running the model"
+    problem = f"the place of {some_of(names)} can only be found by running the model"
     if found.tracer.failure:
         problem += f", and a made-up input did not fit ({found.tracer.failure})"
     advice = "pass example_inputs, the arguments for its forward"

@@ -11,10 +11,6 @@ _LEAST_STREAM_GAIN = 0.05
 _LARGE_STREAM_RMS = 4.0
 
 
-def name_some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-
-
 def language_cautions(*, has_global_alpha: bool, embedding_rms: float) -> Iterator[str]:
     if has_global_alpha:
         yield (

@@ -9,10 +9,11 @@ from typing import Any
 from dyt._core.measures import TITLES, distance
 from dyt.common.errors import UserError
 from dyt.common.progress import stage
-from dyt.hub.opening import calibration_batches
+from dyt.data.data_options import DataOptions
+from dyt.hub.checkpoint import source_named
+from dyt.hub.opening import UserData, calibration_batches, open_model
 from dyt.model.batches import Batch
 from dyt.model.norms import Norm
-from dyt.tasks.dataset import Dataset
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import Quality, Reference
 from dyt.tasks.task import Task
@@ -23,11 +24,16 @@ from dyt.trained.fitting.select_best import substituted
 from dyt.trained.pipeline.fit_support import sharing_weights
 
 VERSION = 1  # of the result
+_COPIES_IN_MEMORY = 2
 
 
-def rank_norms(dataset: Dataset, wanted: float | None) -> dict[str, Any]:
+def rank_norms(
+    model: str, data: DataOptions, device: str | None, wanted: float | None
+) -> dict[str, Any]:
     """What `dyt rank --json` prints. `wanted` is the mean to reach in the task's own measure."""
-    task, fitted = dataset.task, calibration_batches(dataset, seed=0)
+    task = open_model(source_named(model), data, device, copies=_COPIES_IN_MEMORY).task
+    dataset = UserData(task, data).dataset
+    fitted = calibration_batches(dataset, seed=0)
     norms = norms_to_replace(task.model, fitted[0], None)
     held_out = Reference(task, dataset.held_out)
     own = Reference(task, dataset.held_out[:1]).compare(task.model)
@@ -44,10 +50,10 @@ def rank_norms(dataset: Dataset, wanted: float | None) -> dict[str, Any]:
     tried: dict[int, dict[str, Any]] = {}
 
     def is_enough(keep: list[str]) -> bool:
-        model, batches = sharing_weights(task.model), Batches(fitted[0], fitted, dataset.validation)
+        copy, batches = sharing_weights(task.model), Batches(fitted[0], fitted, dataset.validation)
         with stage(f"Calibrating with {len(keep)} kept"):
-            Calibration(task, model, batches, keep=keep).run("curve")
-            found = held_out.compare(model).comparison
+            Calibration(task, copy, batches, keep=keep).run("curve")
+            found = held_out.compare(copy).comparison
         tried[len(keep)] = found.summary(measure)
         if wanted is None:
             return found.is_fair_on_average

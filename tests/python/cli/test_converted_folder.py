@@ -12,6 +12,7 @@ from trained_models import build, command, converted, error_line, save, sentence
 
 import dyt
 from dyt.hub import loaded_model
+from dyt.hub.checkpoint import source_named
 from dyt.report import figures
 
 
@@ -56,7 +57,9 @@ def test_a_file_that_the_tokenizer_reads_and_does_not_save_is_kept(tmp_path):
     vocabulary = {"<|endoftext|>": 0, "a": 1, "b": 2, "c": 3}
     transformers.WhisperTokenizer(vocab=vocabulary, merges=[]).save_pretrained(source)
     (source / "normalizer.json").write_text('{"colour": "color"}')
-    loaded_model.load(str(source), torch.device("cpu"), copies=1).save_processing(tmp_path / "out")
+    loaded_model.load(source_named(str(source)), torch.device("cpu"), copies=1).save_processing(
+        tmp_path / "out"
+    )
     tokenizer = transformers.WhisperTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer.normalize("Colour") == "color"
 

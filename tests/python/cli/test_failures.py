@@ -27,6 +27,7 @@ from dyt.common import manifest
 from dyt.common.tables import printable
 from dyt.common.workspace import Workspace
 from dyt.hub import loaded_model
+from dyt.hub.checkpoint import source_named
 from dyt.trained.pipeline.steps import Conversion
 
 
@@ -144,7 +145,8 @@ def test_an_unused_pooler_may_be_missing_and_a_pretraining_head_left_over(tmp_pa
     weights = {k: v for k, v in build("bert")[0].state_dict().items() if "pooler" not in k}
     safetensors.torch.save_file(weights | {"cls.seq_relationship.bias": torch.ones(2)}, file)
     first, second = (
-        loaded_model.load(str(file.parent), torch.device("cpu"), copies=1) for _ in "12"
+        loaded_model.load(source_named(str(file.parent)), torch.device("cpu"), copies=1)
+        for _ in "12"
     )
     assert first.fingerprint == second.fingerprint  # or no run could resume
 

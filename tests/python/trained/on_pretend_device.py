@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from trained_models import Stack, batches, build, command, save, sentences
 
 import dyt
-from dyt.hub.source import fingerprint
+from dyt.hub.weights import fingerprint
 
 pretend_device.register()
 DEVICE = pretend_device.NAME

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
+from dyt.export.comparison import open_session
 from dyt.export.editing import Array, Editor, Value
 from dyt.export.torch_export import save
 
@@ -40,10 +40,7 @@ def observed(
         while len(graph.outputs) > count:
             graph.outputs.pop()
         editor.tidy()
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # that of the nodes
-        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        session = open_session(file, keeps_order=True)
         found = [_without_outputs(session.run(None, dict(batch)), count) for batch in batches]
     arrays = zip(*found, strict=True)
     return [[list(next(arrays)) for _ in each] for each in summaries]

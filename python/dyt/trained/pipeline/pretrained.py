@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dyt.data.data_options import DataOptions
 from dyt.tasks.task import Sample
 from dyt.tasks.verdict import Verdict
 from dyt.trained.pipeline.request import Request
@@ -85,10 +86,7 @@ def convert_pretrained(
         minutes=minutes,
         steps=steps,
         seed=seed,
-        data=None if data is None else Path(data),
-        column=column,
-        encoding=encoding,
-        prompt=prompt,
+        data=DataOptions(None if data is None else Path(data), column, encoding, prompt),
         device=device,
         keep=[keep] if isinstance(keep, str) else keep,
         method=method,
@@ -98,7 +96,7 @@ def convert_pretrained(
     )
     from dyt.common.workspace import Workspace
 
-    inputs = [Path(model), request.data, Path(original) if original else None]
+    inputs = [Path(model), request.data.path, Path(original) if original else None]
     with Workspace(
         Path(output), marker="conversion.json", overwrite=overwrite, resumes=True, inputs=inputs
     ) as workspace:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from dyt.common.errors import UserError
+from dyt.data.data_options import DataOptions
 
 METHODS = ("auto", "carrier", "curve")
 DTYPES = ("float32", "float16", "bfloat16")
@@ -23,10 +23,7 @@ class Request:
     minutes: float | None = None
     steps: int | None = None
     seed: int = 0
-    data: Path | None = None
-    column: str | None = None
-    encoding: str | None = None
-    prompt: str | None = None
+    data: DataOptions = DataOptions()  # noqa: RUF009 (it is frozen)
     device: str | None = None
     keep: Sequence[str] = ()
     method: Literal["auto", "carrier", "curve"] = "auto"

@@ -10,12 +10,13 @@ import torch
 
 from dyt.common.errors import UserError
 from dyt.common.progress import say, stage
-from dyt.data import reading
+from dyt.data.data_options import DataOptions
 from dyt.data.example import Example
-from dyt.hub import loaded_model, origin
-from dyt.hub.loading import read_config
-from dyt.hub.opening import DataOptions, open_model, read_for
-from dyt.tasks.dataset import Dataset, shuffled
+from dyt.hub import loaded_model
+from dyt.hub.checkpoint import Checkpoint
+from dyt.hub.opening import UserData
+from dyt.hub.origin import Origin
+from dyt.tasks.dataset import shuffled
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.evaluation import Evaluation, Scoring
 from dyt.tasks.task import Task
@@ -42,16 +43,11 @@ def score_folder(
     most: int,
     device: str | None,
 ) -> Scores:
-    record = origin.read_record(folder)
-    source = origin.find_original(folder, record, original)
-    subject = open_model(
-        source.name, data, device, copies=_COPIES_IN_MEMORY, revision=source.revision
-    )
-    origin.check_original(folder, record, subject)
-    task, found = subject.task, read_for(subject.task, data, "test", label)
-    fingerprint = reading.fingerprint(found.digests()) if found else None
-    dataset = Dataset(task, found.examples if found else None)
-    if is_known := origin.was_fitted_on(record, fingerprint):
+    origin = Origin(folder, original)
+    task = origin.open_original(data, device, copies=_COPIES_IN_MEMORY).task
+    inputs = UserData(task, data, "test", label)
+    found, dataset = inputs.found, inputs.dataset
+    if is_known := bool(origin.runs_on(inputs)):
         say("The model was fitted on this data, so only its held-out examples are scored.")
 
     batches: Iterator[Encoded]
@@ -63,7 +59,7 @@ def score_folder(
     else:
         batches = dataset.never_fitted(most) if is_known else dataset.everything(most)
 
-    model, dtype = loaded_model.load_converted(folder, task.model.device), _dtype_of(folder, record)
+    model, dtype = loaded_model.load_converted(folder, task.model.device), _dtype_of(origin)
     scoring = Scoring(task, has_labels=bool(label) and not task.decodes_labels)
     with running_in(model, getattr(torch, dtype)):
         with stage("Scoring") as update:
@@ -72,7 +68,7 @@ def score_folder(
                 update(len(scoring.quality.examples) / min(most, found.count if found else most))
         if not (seen := scoring.quality.examples):
             raise UserError("the data is too short to score; pass more")
-        doubt = origin.leakage_caveat(record, fingerprint)
+        doubt = origin.leakage_caveat(inputs)
         verdict = judge(model, scoring.quality, is_builtin=found is None, doubt=doubt)
     labels: list[Any] = [each.label for each in seen if each.label is not None]
     evaluation = scoring.result(labels)
@@ -94,7 +90,7 @@ def _with_labels(task: Task, examples: list[Example]) -> list[Example]:
     return kept
 
 
-def _dtype_of(folder: str, record: dict[str, Any]) -> str:
+def _dtype_of(origin: Origin) -> str:
     """That which it was converted for, or else that of its weights."""
-    dtype = record.get("dtype") or read_config(folder, {}).get("dtype")
+    dtype = origin.record.get("dtype") or Checkpoint(origin.folder).config().get("dtype")
     return dtype if dtype in DTYPES else "float32"

@@ -15,12 +15,15 @@ from dyt._core import version
 from dyt.common.errors import NOT_CARRIED, UserError
 from dyt.common.progress import say, stage
 from dyt.common.workspace import DISTILLATION, Workspace
-from dyt.data.reading import fingerprint
 from dyt.edits.carried import layouts_in
 from dyt.edits.replacement import make_dyt
 from dyt.hub import origin
-from dyt.hub.opening import DataOptions, calibration_batches, open_inputs, require_data
+from dyt.hub.checkpoint import source_named
+from dyt.hub.loaded_model import is_converted, load_converted
+from dyt.hub.opening import UserData, calibration_batches, open_model
+from dyt.hub.origin import Origin
 from dyt.hub.updating import replace_norms
+from dyt.hub.weights import fingerprint
 from dyt.layer import DyT
 from dyt.model.batches import Batch, few_examples, sent_to
 from dyt.model.norms import find_norms
@@ -37,7 +40,6 @@ from dyt.trained.pipeline import fit_support, saving
 from dyt.trained.pipeline.checkpoints import Checkpoints, deferred_interrupt
 from dyt.trained.pipeline.generated_text import GeneratedText
 from dyt.trained.pipeline.layer_times import time_both
-from dyt.trained.pipeline.previous_run import find_start
 from dyt.trained.pipeline.request import Request
 from dyt.trained.precision import running_in
 
@@ -60,23 +62,38 @@ def _check_int8(method: str, dtype: str) -> None:
         raise UserError(f"--int8 cannot go with --dtype {dtype}; pass --dtype float32")
 
 
+def _earlier_run(request: Request) -> Origin | None:
+    """If the request names a converted folder, from which distilling goes on."""
+    if not is_converted(source_named(request.model)):
+        if request.original is not None:
+            raise UserError(
+                f"--original is for going on from a converted folder, and {request.model} is not "
+                "one"
+            )
+        return None
+    if request.keep or request.method != "auto":
+        raise UserError(
+            f"{request.model} is converted already, so --keep and --method cannot change it; "
+            "convert its original"
+        )
+    return Origin(request.model, request.original)
+
+
 class Conversion:
     def __init__(self, workspace: Workspace, request: Request) -> None:
         self._workspace, self._request = workspace, request
-        require_data(request.data)
-        source, self._earlier = find_start(request)
-        self._data = DataOptions(request.data, request.column, request.encoding, request.prompt)
-        self.subject, self.dataset, digests = open_inputs(
-            source.name,
-            self._data,
-            request.device,
-            copies=_COPIES_TO_DISTIL if request.distils else _COPIES_TO_FIT,
-            revision=source.revision,
+        request.data.require()
+        self._earlier = earlier = _earlier_run(request)
+        copies = _COPIES_TO_DISTIL if request.distils else _COPIES_TO_FIT
+        open_original = functools.partial(open_model, source_named(request.model))
+        self.subject = (earlier.open_original if earlier else open_original)(
+            request.data, request.device, copies=copies
         )
         self.task, self.original = self.subject.task, self.subject.model
-        self._data_fingerprint = fingerprint(digests)
-        before = self._earlier.record if self._earlier else {}
-        self._doubt = origin.leakage_caveat(before, self._data_fingerprint)
+        self._inputs = UserData(self.task, request.data)
+        self.dataset = self._inputs.dataset
+        before = earlier.record if earlier else {}
+        self._doubt = earlier.leakage_caveat(self._inputs) if earlier else None
         self._dtype = request.dtype or before.get("dtype", "float32")
         self.dtype: torch.dtype = getattr(torch, self._dtype)
         self._is_int8 = request.int8 or before.get("int8", False)
@@ -95,9 +112,9 @@ class Conversion:
         self.history: list[dict[str, Any]] = []
         self.samples: list[Sample] = []
         self.timing: dict[str, Any] = {}
-        self._claim(digests)
+        self._claim()
 
-    def _claim(self, digests: list[str]) -> None:
+    def _claim(self) -> None:
         request = self._request
         copies = (_COPIES_ON_DISK if request.distils else 1) + 2
         self._workspace.require_space(copies * saving.checkpoint_bytes(self.original))
@@ -105,8 +122,8 @@ class Conversion:
             {
                 "dyt": version,
                 "weights": self.subject.fingerprint,
-                "start": self._earlier and self._earlier.fingerprint(self.subject),
-                "data": digests,
+                "start": self._earlier and fingerprint(self._earlier_model()),
+                "data": self._inputs.digests,
                 "prompts": list(self.task.processing.prompts),
                 "dtype": self._dtype,
                 "int8": self._is_int8,
@@ -118,9 +135,9 @@ class Conversion:
     def run(self) -> dict[str, Any]:
         """Makes the output folder from the best model seen, and returns its conversion.json."""
         makers = {"plain_swap": self._plain_swap, "calibrated": self._calibrated}
-        if earlier := self._earlier:
+        if self._earlier:
             say(f"{self.subject.title}: going on after {self._steps_before:,} steps")
-            makers = {"earlier": lambda: earlier.load(self.subject)}
+            makers = {"earlier": self._earlier_model}
         else:
             count, device = len(self._norms), self.original.device
             say(f"{self.subject.title}: {count} norms to replace, on {device}")
@@ -174,6 +191,15 @@ class Conversion:
         figures = quality.comparison.summary(quality.measure)
         point = {name: figures[name] for name in ("mean", "interval")}
         self.history.append({"steps": self._steps_before + steps, **point})
+
+    def _earlier_model(self) -> nn.Module:
+        model: nn.Module = load_converted(self._request.model, self.original.device)
+        if type(model) is not type(self.original):
+            raise UserError(
+                f"{self._request.model} holds a {type(model).__name__}, and its original a "
+                f"{type(self.original).__name__}; pass the right model with --original"
+            )
+        return model
 
     def _plain_swap(self) -> nn.Module:
         """The paper's layer with no fitting: alpha 0.5, and the norm's weight and bias."""
@@ -290,8 +316,8 @@ class Conversion:
             **self.subject.origin,
             "weights": self.subject.fingerprint,
             "task": self.task.name,
-            "data": self._data.description,
-            "data_fingerprint": self._data_fingerprint,
+            "data": request.data.description,
+            "data_fingerprint": self._inputs.fingerprint,
             "versions": {"dyt": version}
             | {m.__name__: str(m.__version__) for m in (torch, transformers)},
             "device": str(self.original.device),
