@@ -220,6 +220,9 @@ void bind_converter(nb::module_ module) {  // NOLINT(performance-unnecessary-val
   bind_results(module);
   module.def("plan", core::plan);
   bind_data(module);
+  module.def("beats", core::beats);
+  module.def("is_in_doubt", core::is_in_doubt);
+  module.def("prefers_second", core::prefers_second);
   module.def("prefers_carrier", core::prefers_carrier);
   module.attr("BATCHES_FOR_ROUGH_CURVES") = core::kBatchesForRoughCurves;
   module.def("convert", [](nb::handle front_end, nb::handle algebra, const graph::Graph& graph,

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from dyt.common.install_advice import install_advice
+from dyt.common.errors import install_advice
 
 
 def main() -> None:

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from torch import nn
 
-from dyt.common.install_advice import install_advice
+from dyt.common.errors import install_advice
 from dyt.export.drafts import staged
 from dyt.export.runtime_library import library_path
-from dyt.model.batches import check_model
-from dyt.model.examples import Example, required_inputs
+from dyt.model.batches import Example, check_model, required_inputs
 
 __all__ = ["export", "library_path"]
 

@@ -101,6 +101,19 @@ TEST(Convert, AutoFitsCurvesOnlyWhereTheyCouldWin) {
   EXPECT_FALSE(prefers_carrier({std::numeric_limits<double>::infinity()}, gives(9), gives(9)));
 }
 
+TEST(Convert, ASecondFitIsTriedWhenInDoubtAndTakenWhenClearlyBetter) {
+  const double infinity = std::numeric_limits<double>::infinity();
+  EXPECT_TRUE(beats({1, 2}, {1, 3}));
+  EXPECT_FALSE(beats({2, 1}, {1, 9}));  // It is worse by one measure.
+  EXPECT_TRUE(beats({1, 2}, {infinity}));
+  EXPECT_FALSE(is_in_doubt({1, 1}, {2, 2}));
+  EXPECT_TRUE(is_in_doubt({1, 1.1}, {2, 2}));
+  EXPECT_TRUE(is_in_doubt({1, 1}, {infinity}));
+  EXPECT_TRUE(prefers_second({10}, {8.9}, {20}));
+  EXPECT_FALSE(prefers_second({10}, {9.5}, {20}));
+  EXPECT_TRUE(prefers_second({10}, {9.5}, {9.8}));  // Only the second is ahead of the swap.
+}
+
 TEST(Convert, AddedTextsFitTheModelAndHaveTokensThatTheDataLacks) {
   std::mt19937 random(0);
   for (int trial = 0; trial < 50; ++trial) {

@@ -32,17 +32,6 @@ class ModulatedNorm(nn.Module):
         return nn.functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
 
 
-class ModulatedDyT(nn.Module):
-    """The same with DyT, as users write it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alpha = nn.Parameter(torch.tensor(0.5))
-
-    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        return torch.tanh(self.alpha * x) * (1 + scale) + shift
-
-
 def compiled(module: nn.Module, *inputs: Tensor) -> Callable[..., Tensor]:
     """Compiles the module for these inputs, and raises if Inductor's code is scalar or wrong."""
     metrics = inductor_metrics()

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 import typer
 
-from dyt.common.errors import UserError, resource_problem
-from dyt.common.install_advice import install_advice
+from dyt.common.errors import UserError, install_advice, resource_problem
 from dyt.common.tables import printable
 
 _POOR_STATUS = 3

@@ -9,8 +9,7 @@ import typer
 
 from dyt.cli import options
 from dyt.cli.exits import exit_if_poor, one_line_errors
-from dyt.common.errors import UserError
-from dyt.common.install_advice import install_advice
+from dyt.common.errors import UserError, install_advice
 
 _LARGEST_SIZE = 1_000_000
 

@@ -21,6 +21,12 @@ class UserError(ValueError):
     """The message is all that the user needs."""
 
 
+def install_advice(*extras: str) -> str:
+    """A clause for a message. The name on PyPI is not ours, so no advice may use it."""
+    target = f"'.[{','.join(extras)}]'" if extras else "."
+    return f"run pip install {target} in a clone of dyt, which is not on PyPI"
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:

@@ -10,7 +10,7 @@ from torch import nn
 from dyt.common.hooks import EDIT_HOOKS, Mark
 from dyt.common.torch_internals import children_of, on_each_assignment
 from dyt.edits.edit import Edit, Named, Rename, each_renamed
-from dyt.model.products import bias_name, takes_bias
+from dyt.model.operators import bias_name, takes_bias
 
 _MARK = "dyt_added_bias"
 

@@ -23,8 +23,8 @@ from dyt.common.tables import Table
 from dyt.common.torch_internals import has_no_call_hook, is_tracing
 from dyt.edits.other_dyts import DyTTrace, recognise
 from dyt.layer import DyT
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.checking import Trial, require, trials_for
-from dyt.model.examples import Example, keyword_inputs
 from dyt.model.recognition import could_be_norm
 from dyt.model.snapshot import all_or_nothing
 from dyt.ops.checks import PLAIN_TYPES

@@ -22,7 +22,7 @@ from dyt.edits.scaled_tables import TableScales
 from dyt.hub.config_keys import KEY
 from dyt.hub.restoration import Restoration, add_record_hook
 from dyt.layer import DyT
-from dyt.model.products import bias_name, lacks_bias
+from dyt.model.operators import bias_name, lacks_bias
 
 _PENDING = "_dyt_restoration"
 

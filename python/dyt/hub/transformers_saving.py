@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dyt.common.errors import install_advice
 from dyt.common.files import write_text
-from dyt.common.install_advice import install_advice
 from dyt.edits.record import describe
 from dyt.hub.config_keys import ADVICE, NOTICE_KEY, has_notice, put_record, remove_record
 from dyt.hub.patching import Wrapper, wraps_library

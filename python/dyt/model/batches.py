@@ -1,14 +1,18 @@
-"""The user's batches: checking them, moving them to a device, and taking a few examples."""
+"""The user's batches and example inputs: checking them, moving them, and taking a few rows."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dyt.common.torch_internals import uncompiled
+
 Batch = Mapping[str, Any]
+Example = Batch | tuple[Any, ...] | Tensor  # the forms of `example_inputs`
 # A norm, and how often it has run before in this forward pass.
 Call = tuple[nn.Module, int]
 
@@ -40,6 +44,40 @@ def checked(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield batch
     if empty:
         raise ValueError("batches is empty; pass at least one batch")
+
+
+def keyword_inputs(model: object, example: Example | None) -> Mapping[str, Any] | None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if example is None or isinstance(example, Mapping):
+        return example
+    if not isinstance(example, (Tensor, tuple)):
+        raise TypeError(
+            "example_inputs must be a tensor, a tuple of arguments or a dict of keyword arguments "
+            f"for the model, got {type(example).__name__}"
+        )
+    values = (example,) if isinstance(example, Tensor) else example
+    parameters = inspect.signature(_unwrapped(model).forward).parameters.values()
+    names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    if len(values) > len(names):
+        raise TypeError(
+            f"example_inputs has {len(values)} arguments, but the model's forward names only "
+            f"{names}; pass a dict of keyword arguments"
+        )
+    return dict(zip(names, values, strict=False))
+
+
+def required_inputs(model: object, example: Example) -> Mapping[str, Any]:
+    if (inputs := keyword_inputs(model, example)) is None:
+        raise TypeError("example_inputs must be a tensor, a tuple or a dict, but is None")
+    return inputs
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """These wrappers pass on whatever they are given."""
+    is_parallel = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    inner = model.get_submodule("module") if is_parallel else uncompiled(model)
+    return model if inner is model else _unwrapped(inner)
 
 
 def device_of(model: nn.Module) -> torch.device:

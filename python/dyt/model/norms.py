@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.layer import DyT
-from dyt.model.examples import keyword_inputs
+from dyt.model.batches import keyword_inputs
 from dyt.model.recognition import Behaviour, Recogniser, narrows_dtype
 from dyt.model.tracing import Tracer
 from dyt.model.weight_readers import attribute_read_by

@@ -25,8 +25,7 @@ from dyt.common.torch_internals import PARAMETERS, below_autograd, parameters_of
 from dyt.layer import DyT
 from dyt.model.dummy_inputs import comes_from, is_library_model
 from dyt.model.findings import Findings
-from dyt.model.operators import CASTS
-from dyt.model.products import Operands
+from dyt.model.operators import CASTS, Operands
 from dyt.model.recorder import Operation, Recorder
 from dyt.model.regions import is_ordinary
 

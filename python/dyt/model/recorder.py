@@ -24,8 +24,16 @@ from dyt.common.tensors import storage_of, tensors_in
 from dyt.common.torch_internals import TorchDispatchMode, below_autograd, schema_of
 from dyt.model.batches import Batch, sent_to
 from dyt.model.dummy_inputs import comes_from
-from dyt.model.operators import ARITHMETIC, CASTS, op_of, swaps_tokens
-from dyt.model.products import Operands, lacks_bias, operands_of, takes_bias
+from dyt.model.operators import (
+    ARITHMETIC,
+    CASTS,
+    Operands,
+    lacks_bias,
+    op_of,
+    operands_of,
+    swaps_tokens,
+    takes_bias,
+)
 from dyt.model.recognition import Recogniser
 from dyt.model.regions import ParameterMap, is_ordinary
 from dyt.model.runner import Runner, inspecting

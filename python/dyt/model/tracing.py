@@ -15,7 +15,7 @@ from dyt.common.errors import trying_input
 from dyt.model.dry_run import Executor
 from dyt.model.dummy_inputs import Attempt, for_block, for_model, is_library_model
 from dyt.model.norm_calls import Line, calling_line
-from dyt.model.products import Operands
+from dyt.model.operators import Operands
 from dyt.model.recorder import Operation, Recorder, Recording, reals_in
 from dyt.model.runner import inspecting
 

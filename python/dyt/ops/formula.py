@@ -11,8 +11,6 @@ from dyt.ops.fusable import fusable_tanh
 
 # (normalized_shape, channels_first, squash)
 Form = tuple[tuple[int, ...], bool, str]
-# Of x, alpha, weight, bias and shift.
-Gradients = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 # Takes the formula's place, and its arguments, while dyt.onnx traces a model for its operators.
 stand_in: ContextVar[Callable[..., Tensor] | None] = ContextVar("stand_in", default=None)

@@ -12,7 +12,7 @@ from dyt.edits.embedding_scale import hook_of
 from dyt.edits.replacement import refuse_if_distributed
 from dyt.edits.scaled_tables import add_scales
 from dyt.hub.updating import update_records
-from dyt.model.examples import Example, keyword_inputs
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.norms import Norm
 from dyt.model.signs_of_training import sign_of_training
 from dyt.model.snapshot import all_or_nothing

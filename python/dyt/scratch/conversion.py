@@ -16,8 +16,8 @@ from dyt.edits.called_norms import put_back_calls
 from dyt.edits.replacement import refuse_if_distributed
 from dyt.hub.updating import update_records
 from dyt.layer import DyT
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.checking import Trial, require, trials_for
-from dyt.model.examples import Example, keyword_inputs
 from dyt.model.measuring import activity_of, sample_inputs
 from dyt.model.selection import Alpha, Selection
 from dyt.model.signs_of_training import sign_of_training

@@ -17,8 +17,8 @@ from dyt._core import recipe as core
 from dyt.common.tables import some_of
 from dyt.edits.called_norms import lift_calls
 from dyt.edits.scaled_parameters import Place
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.dummy_inputs import argument_names, is_library_model
-from dyt.model.examples import Example, keyword_inputs
 from dyt.model.measuring import Pass, amplification, input_sizes, varies
 from dyt.model.norms import NOT_RUN, Norm, Survey, survey
 from dyt.model.selection import Alpha, Selection, check_alpha, chosen_alpha, select

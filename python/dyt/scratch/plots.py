@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from dyt.common.tables import printable
 from dyt.layer import DyT
-from dyt.model.batches import Call
-from dyt.model.examples import Example, required_inputs
+from dyt.model.batches import Call, Example, required_inputs
 from dyt.model.norms import find_norms, normalised
 from dyt.model.runner import Runner
 from dyt.ops.formula import SQUASHES, squash_input

@@ -10,7 +10,7 @@ from dyt.edits.carried import layouts_in
 from dyt.edits.replacement import refuse_if_distributed, swap
 from dyt.hub.updating import update_records
 from dyt.layer import DyT
-from dyt.model.examples import Example, keyword_inputs
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.snapshot import Snapshot, all_or_nothing
 from dyt.scratch.conversion import require_stable_start
 from dyt.scratch.installing import set_scales

@@ -18,7 +18,7 @@ from dyt.edits.replacement import make_dyt
 from dyt.hub.updating import replace_norms, update_records
 from dyt.layer import DyT
 from dyt.model.norms import Norm
-from dyt.model.products import bias_name
+from dyt.model.operators import bias_name
 from dyt.model.recorder import Recording, Slot
 
 

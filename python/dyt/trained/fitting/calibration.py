@@ -13,7 +13,15 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import nn
 
-from dyt._core.converter import BATCHES_FOR_ROUGH_CURVES, Unsuitable, prefers_carrier, tokens_wanted
+from dyt._core.converter import (
+    BATCHES_FOR_ROUGH_CURVES,
+    Unsuitable,
+    beats,
+    is_in_doubt,
+    prefers_carrier,
+    prefers_second,
+    tokens_wanted,
+)
 from dyt.common.modes import ignoring_default_device
 from dyt.common.tensors import Model, tensors_in
 from dyt.edits.replacement import make_dyt, refuse_if_distributed
@@ -35,10 +43,7 @@ from dyt.trained.fitting.select_best import (
     Judge,
     Layers,
     batches_to_judge_carrier,
-    beats,
     hold_out,
-    is_in_doubt,
-    prefers_second,
     with_variations,
 )
 from dyt.trained.precision import check_dtype, narrowest

@@ -27,8 +27,8 @@ from dyt.common.torch_internals import TorchDispatchMode, name_of
 from dyt.layer import DyT
 from dyt.model.batches import Batch, Call
 from dyt.model.norms import Norm
+from dyt.model.operators import operands_of
 from dyt.model.padding import RealTokens
-from dyt.model.products import operands_of
 from dyt.model.recorder import Recording
 from dyt.model.runner import Runner
 from dyt.trained.fast_products import fast_products

@@ -1,4 +1,4 @@
-"""Chooses among conversions of a model, by its task's measures on held-out batches."""
+"""Measures conversions of a model on held-out batches. src/convert/choice.hpp chooses by that."""
 
 from __future__ import annotations
 
@@ -26,10 +26,6 @@ _ONE_IN, MOST_HELD_OUT = 8, 4
 # Of each held-out batch, since the original's outputs are kept.
 _EXAMPLES, _TOKENS = 32, 512
 _LONG_TEXT = 64  # has enough tokens to judge by alone
-# A fit within this share of the plain swap's distance is taken without trying another.
-_CLEARLY_BETTER = 0.5
-# The first fit is the better start for distillation, so the second has to win by this much.
-_MARGIN = 0.9
 
 
 def hold_out(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
@@ -92,16 +88,3 @@ def with_variations(model: nn.Module, batches: Sequence[Batch]) -> Iterator[Batc
     example = few_examples(batches[0], torch.arange(2))
     varied = (inputs for _, inputs in variations(example, argument_names(model.forward)))
     yield from filter(Runner(model).accepts, varied)
-
-
-def is_in_doubt(fit: list[float], swap: list[float]) -> bool:
-    return not sum(fit) <= _CLEARLY_BETTER * sum(swap) < math.inf
-
-
-def prefers_second(first: list[float], second: list[float], swap: list[float]) -> bool:
-    return sum(second) < _MARGIN * sum(first) or (beats(swap, first) and not beats(swap, second))
-
-
-def beats(first: list[float], second: list[float]) -> bool:
-    """By every measure: a model whose output has vanished can still have the better cosine."""
-    return sum(first) < sum(second) and all(a <= b for a, b in zip(first, second, strict=False))

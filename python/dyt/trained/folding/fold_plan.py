@@ -20,9 +20,9 @@ from dyt.edits.carried import layouts_in
 from dyt.edits.embedding_scale import ATTRIBUTE
 from dyt.edits.replacement import refuse_if_distributed
 from dyt.layer import DyT
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.checking import Trial
 from dyt.model.dummy_inputs import comes_from
-from dyt.model.examples import Example, keyword_inputs
 from dyt.model.findings import Findings
 from dyt.model.norms import NOT_RUN
 from dyt.model.regions import is_ordinary

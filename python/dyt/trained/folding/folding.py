@@ -19,8 +19,8 @@ from dyt.edits.added_bias import add_bias
 from dyt.edits.fold_guards import mark_folded, retire
 from dyt.hub.updating import update_records
 from dyt.layer import DyT
+from dyt.model.batches import Example, keyword_inputs
 from dyt.model.checking import Trial, require
-from dyt.model.examples import Example, keyword_inputs
 from dyt.model.regions import Region
 from dyt.model.snapshot import all_or_nothing
 from dyt.trained.folding.finding_readers import observe
