@@ -1,6 +1,8 @@
 from torch import Tensor
 
-from dyt.ops.formula import Form, Gradients
+from dyt.ops.formula import Form
+
+_Gradients = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 def forward(
     x: Tensor,
@@ -30,7 +32,7 @@ def backward(
     shift: Tensor | None,
     form: Form,
     /,
-) -> Gradients | None: ...
+) -> _Gradients | None: ...
 def backend() -> str: ...
 def backends() -> list[str]: ...
 def set_backend(name: str, /) -> None: ...

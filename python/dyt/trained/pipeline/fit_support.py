@@ -81,7 +81,7 @@ def load_fitted(workspace: Workspace, original: Any) -> nn.Module | None:
     say("Taking up the calibrated model that was saved")
     try:
         model: nn.Module = from_pretrained(workspace.folder / FITTED)
-    except Exception as error:  # transformers and safetensors fail in many ways.
+    except (ValueError, OSError) as error:
         raise workspace.damaged(FITTED) from error
     return model.to(original.device)
 
