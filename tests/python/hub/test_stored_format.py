@@ -1,10 +1,13 @@
 """The record's format, and checkpoints that are damaged or ask for too much."""
 
+import copy
 import json
+import re
 
 import pytest
 import torch
-from model_zoo import tiny_llama, tokens
+from layer_oracle import random_layer
+from model_zoo import first_tensor, tiny_llama, tokens
 from safetensors.torch import load_file, save_file
 
 import dyt
@@ -186,3 +189,33 @@ def test_a_kernel_that_the_config_names_is_not_used(folder, kind, key):
     assert without_loader_keys({"a": [{"b": named}], **named}) == {"a": [{"b": {}}]}
     edit_config(folder, **named)
     assert getattr(dyt.from_pretrained(folder).config, f"_{kind}_implementation") != "not a kernel"
+
+
+def test_a_per_channel_layer_is_saved_folded_and_loaded(tmp_path):
+    model = dyt.convert(tiny_llama()).eval()
+    layer = random_layer(model.config.hidden_size, per_channel=True, init_shift=0.0, bias=False)
+    model.model.layers[1].input_layernorm = layer
+    before = first_tensor(model(tokens()))
+    for name, each in (("plain", model), ("folded", dyt.fold(copy.deepcopy(model)))):
+        each.save_pretrained(tmp_path / name)
+        restored = dyt.from_pretrained(tmp_path / name)
+        twin = restored.model.layers[1].input_layernorm
+        assert torch.equal(twin.alpha, layer.alpha)
+        assert (twin.weight is None) == (name == "folded")
+        torch.testing.assert_close(first_tensor(restored(tokens())), before, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "named"),
+    [
+        ("embedding_scales", {"model.embed_tokens": "2"}, "embedding_scales.model.embed_tokens"),
+        ("parameter_scales", [{"reader": "", "parameter": "p"}], "parameter_scales[0].start"),
+        ("carried", [{"part": "", "layout": {}, "modules": {"a": 1}}], "carried[0].modules.a"),
+        ("evened", [{"norms": [], "entrance": None}], "evened[0].norms"),
+    ],
+)
+def test_the_damaged_part_of_an_edit_is_named(folder, field, value, named):
+    record = json.loads((folder / "config.json").read_text())["dyt"]
+    edit_config(folder, dyt=record | {field: value})
+    with pytest.raises(ValueError, match=f"is damaged: {re.escape(named)} is"):
+        dyt.from_pretrained(folder)

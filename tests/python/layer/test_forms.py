@@ -1,6 +1,5 @@
 """An alpha and a shift for each channel, and a weight and a bias for each example."""
 
-import copy
 import pickle
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_oracle import DTYPES, SQUASHES, assert_matches, assert_near, exact, random_layer
-from model_zoo import first_tensor, tiny_llama, tokens
 from torch import nn
 
 import dyt
@@ -132,20 +130,6 @@ def test_saturation_is_counted_by_each_channels_alpha(first):
     assert monitor.metrics()["dyt/0/saturated"] == 0.25
     assert monitor.metrics()["dyt/0/alpha"] == pytest.approx(2.5)
     assert dyt.probe(model, [{"input": x}]).dyts["0"].saturated == 0.25
-
-
-def test_a_per_channel_layer_is_saved_folded_and_loaded(tmp_path):
-    model = dyt.convert(tiny_llama()).eval()
-    layer = random_layer(model.config.hidden_size, per_channel=True, init_shift=0.0, bias=False)
-    model.model.layers[1].input_layernorm = layer
-    before = first_tensor(model(tokens()))
-    for name, each in (("plain", model), ("folded", dyt.fold(copy.deepcopy(model)))):
-        each.save_pretrained(tmp_path / name)
-        restored = dyt.from_pretrained(tmp_path / name)
-        twin = restored.model.layers[1].input_layernorm
-        assert torch.equal(twin.alpha, layer.alpha)
-        assert (twin.weight is None) == (name == "folded")
-        torch.testing.assert_close(first_tensor(restored(tokens())), before, rtol=1e-4, atol=1e-4)
 
 
 def test_derf_is_another_name_for_erf():
