@@ -128,7 +128,7 @@ void bad_arguments_are_named(at::Device device) {
   rejects("x is on the device meta, but alpha", x.to(at::kMeta));
   rejects("x must be dense", x.to_sparse());
   layer->weight.set_data(torch::ones({3}, device));
-  rejects("weight must have the shape [4], but has [3]", x);
+  rejects("weight must have the shape [4] or such values for each example, but has [3]", x);
   layer = random_layer(DyTOptions(4).channels_first(true), floats(device).dtype(at::kHalf));
   rejects("the axes [4] after its first", x[0]);
   rejects("x has the dtype BFloat16, but alpha has Half", x.to(at::kBFloat16));
