@@ -75,8 +75,8 @@ class RandomInputs:
             inputs[name] = x
         return inputs
 
-    def make(self, stretch: float = 1) -> dict[str, Tensor]:
-        generator = torch.Generator().manual_seed(0)
+    def make(self, stretch: float = 1, seed: int = 0) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(seed)
         inputs = {}
         for name, sizes in self.shapes.items():
             free = self.axes[name]

@@ -19,7 +19,8 @@ def test_without_the_extra_the_command_says_how_to_add_it(monkeypatch):
 
 def test_with_part_of_the_extra_it_says_the_same(monkeypatch):
     monkeypatch.setitem(sys.modules, "filelock", None)
-    monkeypatch.delitem(sys.modules, "dyt.common.workspace", raising=False)
+    for module in ("dyt.common.workspace", "dyt.trained.pipeline.probe_report"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
     assert "filelock is missing; install it, or run pip install '.[cli]'" in error_line(
         command("probe", "./x")
     )
