@@ -215,7 +215,8 @@ class Trace:
         return twin
 
     def _require(self, template: str, *operands: Any) -> None:
-        self.lines.append(f"if not ({self._source(template, operands)}): return")
+        if (line := f"if not ({self._source(template, operands)}): return") not in self.lines:
+            self.lines.append(line)
 
     def _source(self, template: str, operands: tuple[Any, ...]) -> str:
         """No text of the user's gets into the source: each value goes by a name."""
@@ -224,6 +225,6 @@ class Trace:
             if type(operand) is Proxy:
                 names.append(self._variables[id(operand)][0])
             else:
-                names.append(f"c{len(self._constants)}")
+                names.append(f"c{id(operand)}")
                 self._constants[names[-1]] = operand
         return template.format(*names)
