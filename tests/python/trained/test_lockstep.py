@@ -133,3 +133,17 @@ def test_the_backtrace_of_an_error_in_a_pass_reads_only_the_passs_own_frames():
     paused.close()
     assert None not in traces[0]
     assert traces[0] == traces[1]
+
+
+def test_passes_that_are_abandoned_leave_torchs_fast_path_on():
+    def interrupt(done, _):
+        if done:
+            raise KeyboardInterrupt
+
+    model = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    batches = [{"src": torch.randn(4, 8, 16)} for _ in range(3)]
+    with pytest.raises(KeyboardInterrupt):
+        dyt.calibrate(model, batches, progress=interrupt)
+    assert torch.backends.mha.get_fastpath_enabled()
+    dyt.calibrate(model, batches)
+    assert torch.backends.mha.get_fastpath_enabled()

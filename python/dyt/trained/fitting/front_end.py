@@ -205,7 +205,7 @@ class FrontEnd:
     def _running(self) -> Iterator[None]:
         self._snapshot = Snapshot(self._model)
         autocast = torch.autocast(device_of(self._model).type, enabled=False)
-        # Each paused pass restores the setting of `unfused` that it found, so all must find it on.
+        # A paused pass has entered `unfused` too, so it must be closed before this one is left.
         with unfused():
             try:
                 with autocast, isolated_eval(self._model):
