@@ -33,6 +33,9 @@ function(dyt_compile_for owner source namespace name simd)
   if(DYT_SANITIZE MATCHES address)
     # Tracking the scope of every inlined vector makes this compile many times slower.
     target_compile_options(${target} PRIVATE -fno-sanitize-address-use-after-scope)
+    # So do GCC's inlined checks, and its scheduling of them.
+    target_compile_options(${target} PRIVATE
+      "$<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0;-fno-schedule-insns>")
   endif()
   if(simd STREQUAL highway)
     target_compile_definitions(${target} PRIVATE DYT_HIGHWAY)
