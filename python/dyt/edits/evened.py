@@ -89,11 +89,22 @@ class EvenStreams(Edit):
             for each in even_streams_in(modules[0][1])
         ]
 
+    def fault(self) -> str | None:
+        """Only a null `entrance` means a post-norm stream, and not an absent one."""
+        return super().fault() or next(
+            (
+                f"evened[{i}].entrance is absent"
+                for i, x in enumerate(self.value)
+                if "entrance" not in x
+            ),
+            None,
+        )
+
     def renamed(self, rename: Rename) -> Any:
         return [
             {"norms": each_renamed(entry["norms"], rename), "entrance": entrance}
             for entry in self.value
-            for entrance in [entry.get("entrance") and rename(entry["entrance"])]
+            for entrance in [entry["entrance"] and rename(entry["entrance"])]
             if has_stream(entry["norms"], rename)
         ]
 

@@ -6,6 +6,7 @@ the state dict stays. Pickles name `Shadow` in this file.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from dyt.common.torch_internals import children_of, forward_pre_hooks_of, parameters_of
 from dyt.edits.edit import Edit, Named, Rename
-from dyt.edits.embedding_scale import ATTRIBUTE, EmbeddingScale, settle_scales
+from dyt.edits.embedding_scale import ATTRIBUTE, EmbeddingScale, hook_of, settle_scales
 
 
 class Place(NamedTuple):
@@ -96,11 +97,11 @@ class ParameterScales(Edit):
     def apply(self, model: nn.Module, originals: Mapping[str, nn.Module]) -> None:
         """The tables must have their scales, since one that is not set yet follows theirs."""
         scales = (module for module in model.modules() if isinstance(module, EmbeddingScale))
-        tokens = next((scale.tokens[0] for scale in scales if scale.tokens), None)
+        pending = (scale.tokens[0] for scale in scales if scale.tokens)
+        tokens = next(itertools.chain(pending, filter(hook_of, model.modules())), None)
         for entry in self.value:
             place = Place(entry["reader"], entry["parameter"])
-            start = entry["start"] or (1.0 if tokens is None else None)
-            self.added.append(add_parameter_scale(model, place, start, tokens))
+            self.added.append(add_parameter_scale(model, place, entry["start"] or None, tokens))
 
     def finish(self) -> None:
         settle_scales(self.added)

@@ -41,7 +41,7 @@ def add_scales(model: nn.Module, starts: Mapping[str, float | None]) -> list[Emb
             forward pass for the token table: that of `get_input_embeddings`, or else the first.
     """
     tables = {model.get_submodule(name): name for name in starts}
-    declared = set(map(input_table, model.modules())) if None in starts.values() else set()
+    declared = set(map(_input_table, model.modules())) if None in starts.values() else set()
     tokens, scales = sorted(tables, key=lambda table: table not in declared)[:1], []
     for table, name in tables.items():
         if hook_of(table) is None:
@@ -100,17 +100,22 @@ def _lend_encoders_scale(model: nn.Module) -> None:
     children = dict(model.named_children())
     if "encoder" not in children or not _hooks_in(children["encoder"]):
         return
-    own, shared = input_table(children["encoder"]), children.get("shared") or input_table(model)
+    own, shared = _input_table(children["encoder"]), children.get("shared") or _input_table(model)
     is_idle = shared in children.values() and isinstance(shared, nn.Embedding)
     if is_idle and own and shared and not hook_of(shared) and (hook := hook_of(own)):
         _attach(shared, ScaleHook(hook.scale, is_borrowed=True))
 
 
-def input_table(model: Any) -> nn.Module | None:
+def declared_input(model: Any) -> object:
+    """What its `get_input_embeddings` gives, or None."""
     try:
-        table = model.get_input_embeddings()
+        return model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
         return None
+
+
+def _input_table(model: Any) -> nn.Module | None:
+    table = declared_input(model)
     return table if isinstance(table, nn.Embedding) else None
 
 

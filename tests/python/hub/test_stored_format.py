@@ -212,6 +212,7 @@ def test_a_per_channel_layer_is_saved_folded_and_loaded(tmp_path):
         ("parameter_scales", [{"reader": "", "parameter": "p"}], "parameter_scales[0].start"),
         ("carried", [{"part": "", "layout": {}, "modules": {"a": 1}}], "carried[0].modules.a"),
         ("evened", [{"norms": [], "entrance": None}], "evened[0].norms"),
+        ("evened", [{"norms": ["model.norm"]}], "evened[0].entrance"),
     ],
 )
 def test_the_damaged_part_of_an_edit_is_named(folder, field, value, named):

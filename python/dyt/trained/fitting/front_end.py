@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, Protocol
 
@@ -231,7 +232,7 @@ class FrontEnd:
             expected, real = self._outputs[norm.module]
             rows = found[norm.module].flatten(0, -2).to(expected)
             rows = (rows if real is None else rows[real])[: len(expected)]
-            change = rms_change(rows, expected)
+            change = rms_change(rows, expected) if rows.isfinite().all() else math.inf
             if change > _TOLERANCE + _ROUNDINGS * torch.finfo(norm.dtype).eps:
                 raise Unsuitable(
                     f"the rewritten layers failed their check: the output of {norm.name} is off by "

@@ -11,7 +11,7 @@ from torch import nn
 from dyt.common.torch_internals import children_of, forward_hooks_of, parameters_of
 from dyt.edits.embedding_scale import ATTRIBUTE, KEY, hook_of, settle_scales
 from dyt.edits.fold_guards import mark_folded
-from dyt.edits.scaled_tables import input_table, remove_scale
+from dyt.edits.scaled_tables import declared_input, remove_scale
 from dyt.layer import DyT
 from dyt.model.checking import Trial
 from dyt.model.findings import Findings
@@ -48,7 +48,7 @@ def scale_obstacles(
         if region.name != own:
             yield f"the table is tied to {region.name}"
     # A base model's checkpoint also loads under a head, which would take the scaled table.
-    owners = (getattr(m, "config", None) for m in model.modules() if input_table(m) is table)
+    owners = (getattr(m, "config", None) for m in model.modules() if declared_input(m) is table)
     if any(getattr(config, "tie_word_embeddings", False) for config in owners):
         yield "the config ties the table to the output layer of any head"
     if not (readers := findings.callers_reading(own)):

@@ -61,7 +61,7 @@ def save(
 def _check_reload(model: nn.Module, folder: Path, batch: Batch) -> None:
     loaded = from_pretrained(folder).to(model.device)
     ours, theirs = (read_output(Runner(m).run(batch), m, batch).values for m in (model, loaded))
-    if largest_change(theirs, ours) > _RELOAD_TOLERANCE:
+    if largest_change(theirs, ours) > _RELOAD_TOLERANCE or not theirs[ours.isnan()].isnan().all():
         raise UserError("the saved model does not load as it was saved, so none was written")
 
 
