@@ -37,7 +37,6 @@ class Runner:
 
     def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer] | None = None) -> None:
         self.model, self.layers = model, layers or {}
-        self._padding = Padding(self)
 
     def run(self, batch: Batch, see: See | None = None, replace: Replace | None = None) -> Any:
         """One forward pass in the caller's modes, on the model's device and with no cache."""
@@ -70,6 +69,11 @@ class Runner:
             name = next(name for name, m in self.model.named_modules() if m is call[0])
             raise ValueError(f"{name} normalises {shape}, but a batch gave it {tuple(x.shape)}")
         return tokens
+
+    @functools.cached_property
+    def _padding(self) -> Padding:
+        # A runner of its own, since a cycle would keep the model in memory until a collection.
+        return Padding(Runner(self.model, self.layers))
 
     def real_tokens(self, batch: Batch) -> RealTokens:
         """Tells, for each call of a tapped layer, which of the batch's tokens are not padding."""

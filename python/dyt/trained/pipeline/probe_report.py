@@ -33,9 +33,8 @@ def probe_pretrained(
         workspace = output and stack.enter_context(
             Workspace(output, marker=_MARKER, overwrite=overwrite, inputs=[Path(model), data.path])
         )
-        # These take seconds to import, so a wrong output is refused first.
+        # This takes seconds to import, so a wrong output is refused first.
         from dyt.hub.opening import UserData, open_model
-        from dyt.report.page import write_report
 
         subject = open_model(source_named(model), data, device, copies=_COPIES_IN_MEMORY)
         examples = UserData(subject.task, data).dataset.everything()
@@ -43,6 +42,8 @@ def probe_pretrained(
         result = probe(subject.model, _with_progress(chosen, batches))
         record = {**result.to_dict(), **subject.origin, "data": data.description}
         if workspace:
+            from dyt.report.page import write_report
+
             write_json(workspace.result / _MARKER, record)
             with stage("Drawing") as update:
                 write_report(
