@@ -23,7 +23,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN dyt ${sources
 set_target_properties(_core nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack_folder}/include)
 target_compile_options(_core PRIVATE ${DYT_FLAGS} -O2)
-target_link_libraries(_core PRIVATE dyt::dyt dyt_converter dyt_measures ${CMAKE_DL_LIBS})
+target_link_libraries(_core PRIVATE dyt::dyt dyt_converter dyt_export dyt_measures dyt_padding
+  ${CMAKE_DL_LIBS})
 install(TARGETS _core LIBRARY DESTINATION dyt COMPONENT python)
 # `dyt build-node` compiles these on the user's machine.
 install(DIRECTORY node/ ${PROJECT_SOURCE_DIR}/include/ DESTINATION dyt/node COMPONENT python)

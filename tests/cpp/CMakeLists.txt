@@ -19,8 +19,7 @@ function(dyt_add_gtest name)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${name} PRIVATE ${DYT_FLAGS} -O1)
   target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(${name} PRIVATE dyt::dyt dyt_converter dyt_measures
-    GTest::gtest_main Threads::Threads)
+  target_link_libraries(${name} PRIVATE GTest::gtest_main Threads::Threads)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
@@ -29,6 +28,12 @@ if(DYT_SANITIZE STREQUAL thread)
   set(sources threads_test.cpp)
 endif()
 dyt_add_gtest(core_test ${sources})
+target_link_libraries(core_test PRIVATE dyt::dyt dyt_converter dyt_measures)
+
+# These parts run no kernel and start no thread.
+file(GLOB sources CONFIGURE_DEPENDS parts/*_test.cpp)
+dyt_add_gtest(parts_test ${sources})
+target_link_libraries(parts_test PRIVATE dyt_export dyt_padding)
 
 if(TARGET dyt_avx512)
   add_test(NAME kernel_symbols

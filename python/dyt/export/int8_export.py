@@ -93,7 +93,7 @@ class Int8Export:
         """Takes the prepared float graph, and returns the JSON that is about the int8 file."""
         quantised: Quantised
         with stage("Quantising"), quiet_exporter():
-            preparation.finish_for_int8(graph)
+            preparation.finish(graph)
             if path.suffix == ".tflite":
                 from dyt.export.integer.litert import LiteRtFile
 

@@ -98,7 +98,7 @@ def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
     assert program is not None
     optimizer.optimize_ir(program.model, should_fold=_is_small)
     if fused:
-        fusion.absorb_additions(program.model.graph)
+        fusion.absorb_additions(program.model)
     names = _name_axes(program.model.graph, wanted, _masks(tensors) if axes is None else tensors)
     return program.model, Sizes(program.exported_program, tensors, names)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dyt.model.batches import Batch
-from dyt.model.masks import real_outputs
+from dyt.model.padding import real_outputs
 
 OutputKind = Literal["logits", "states", "values"]
 

@@ -12,11 +12,12 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from dyt._core.padding import KnownLayouts
 from dyt.common.errors import trying_quietly
 from dyt.common.modes import isolated_eval, unfused
 from dyt.model.batches import Batch, Call, sent_to, token_rows
 from dyt.model.dummy_inputs import argument_names
-from dyt.model.padding import Padding, RealTokens
+from dyt.model.padding import RealTokens, real_tokens
 from dyt.model.snapshot import restoring_state
 
 See = Callable[[Call, Tensor], None]  # gets a layer's input
@@ -37,6 +38,7 @@ class Runner:
 
     def __init__(self, model: nn.Module, layers: Mapping[nn.Module, Layer] | None = None) -> None:
         self.model, self.layers = model, layers or {}
+        self._padding = KnownLayouts()
 
     def run(self, batch: Batch, see: See | None = None, replace: Replace | None = None) -> Any:
         """One forward pass in the caller's modes, on the model's device and with no cache."""
@@ -70,14 +72,9 @@ class Runner:
             raise ValueError(f"{name} normalises {shape}, but a batch gave it {tuple(x.shape)}")
         return tokens
 
-    @functools.cached_property
-    def _padding(self) -> Padding:
-        # A runner of its own, since a cycle would keep the model in memory until a collection.
-        return Padding(Runner(self.model, self.layers))
-
     def real_tokens(self, batch: Batch) -> RealTokens:
         """Tells, for each call of a tapped layer, which of the batch's tokens are not padding."""
-        return self._padding.of(batch)
+        return real_tokens(self, self._padding, batch)
 
 
 @contextlib.contextmanager

@@ -10,19 +10,15 @@ import onnx
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from onnx_sessions import operators, run, session
 from torch import nn
 from trained_models import SIZE, build
 
 import dyt
 from dyt.export.int8_export import as_arrays
-from dyt.export.integer.flatbuffer import Tensor
 from dyt.export.integer.litert import LiteRtFile
 from dyt.export.integer.preparing import Preparation
 from dyt.export.integer.qdq import QdqFile
-from dyt.export.integer.views import View, route_to
 from dyt.export.random_inputs import find_inputs
 from dyt.export.writing import Form, write
 
@@ -87,7 +83,7 @@ def quantised(family, path, sizes, opset=None):
     preparation = Preparation(batches, is_for_int8=True)
     form, draft = Form(rewrite=preparation), path.with_suffix(".onnx")
     graph = write(inputs.model, inputs.make(), draft, form, inputs.free_axes).model
-    preparation.finish_for_int8(graph)
+    preparation.finish(graph)
     if path.suffix == ".tflite":
         return LiteRtFile(graph, preparation, path), inputs
     return QdqFile(graph, preparation, path, opset), inputs
@@ -222,7 +218,7 @@ def test_an_operator_with_no_form_is_named_and_so_are_activations_that_overflow(
         preparation = Preparation([{"x": x.numpy()}], is_for_int8=True)
         inputs, form = {"x": torch.randn(2, 4)}, Form(rewrite=preparation)
         graph = write(Odd(), inputs, tmp_path / "m.onnx", form, {}).model
-        preparation.finish_for_int8(graph)
+        preparation.finish(graph)
         LiteRtFile(graph, preparation, tmp_path / "m.tflite")
 
     with pytest.raises(ValueError, match="operator Atan"):
@@ -230,22 +226,3 @@ def test_an_operator_with_no_form_is_named_and_so_are_activations_that_overflow(
     with pytest.raises(ValueError, match="NaN or infinite"):
         to_litert(torch.full((2, 4), torch.nan))
     assert not (tmp_path / "m.tflite").exists()
-
-
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(data=st.data(), shape=st.lists(st.integers(1, 4), min_size=1, max_size=5))
-def test_any_slice_of_a_transpose_is_one_slice_and_one_transpose(data, shape):
-    source = np.random.default_rng(0).random(shape)
-    order = data.draw(st.permutations(range(len(shape))))
-    cuts = [slice(data.draw(st.integers(0, shape[axis] - 1)), None) for axis in order]
-
-    def move(x):
-        return x.transpose(order)[tuple(cuts)]
-
-    route = route_to(View.of(Tensor(0, tuple(shape), "f")).moved(move))
-    if route is None:  # Then the translation gathers, which is right for any view.
-        assert any(cut.start for cut in cuts)
-        return
-    taken = tuple(slice(a, a + n) for a, n in zip(route.starts, route.sizes, strict=True))
-    found = source.reshape(route.shape)[taken].transpose(route.order)
-    np.testing.assert_array_equal(found.ravel(), move(source).ravel())

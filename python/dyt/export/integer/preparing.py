@@ -1,76 +1,93 @@
-"""Rewrites a float graph as the equal one that loses least to a static int8 quantiser."""
+"""Has the core prepare a float graph for a static int8 quantiser, and runs it for the core."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from dyt.export.editing import Array, Editor, Node, Value, readers
-from dyt.export.integer import affines, attention, layouts
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-Limits = tuple[float, float]
+from dyt._core import export as core
+from dyt.export.comparison import open_session
+from dyt.export.editing import editing
+from dyt.export.torch_export import save
 
-# A masked score lies this far below the lowest row's best, where a share rounds to 0 in 8 bits.
-_DEPTH_IN_INT8 = 9.0
-# A float file must be right on inputs that were not seen, so there it lies below every score.
-_DEPTH_IN_FLOAT = 12.0
-# Shares get 16 bits if rounding them to 8 changes a row's sum by this much, on average.
-_LOST_SHARE = 0.12
-# Functions of one value, and the inputs past which they are nearly constant.
-_FLAT_BEYOND = {
-    "Tanh": (-2.5, 2.5),
-    "Erf": (-2.0, 2.0),
-    "Sigmoid": (-6.0, 6.0),
-    "Gelu": (-4.0, math.inf),
-    "Relu": (0.0, math.inf),
-}
+
+class PlainAttention(TorchFunctionMode):
+    """For a trace: fused attention as its formula, with no guard against NaN."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        is_attention = func is torch.nn.functional.scaled_dot_product_attention
+        return (_attention if is_attention else func)(*args, **(kwargs or {}))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        copies = query.shape[-3] // key.shape[-3]
+        key, value = (x.repeat_interleave(copies, dim=-3) for x in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.where(attn_mask, torch.finfo(scores.dtype).min)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    return scores.softmax(dim=-1) @ value
 
 
 class Preparation:
-    """Call it on an exported model. Afterwards it knows what a quantiser should be told."""
+    """Call it on an exported model. Afterwards `result` knows what a quantiser should be told."""
 
-    tracing = attention.PlainAttention
+    tracing = PlainAttention
+    result: core.Preparation
 
-    def __init__(self, batches: Sequence[Mapping[str, Array]], is_for_int8: bool) -> None:
+    def __init__(self, batches: Sequence[Mapping[str, Any]], is_for_int8: bool) -> None:
         self.batches, self._is_for_int8 = batches, is_for_int8
-        self._score_limits: dict[Value, Limits] = {}
-        self.wide_shares: list[Value] = []  # the outputs of softmaxes that need 16 bits
 
     def __call__(self, model: Any) -> None:
-        editor = Editor(model)
-        editor.apply(affines.gemm_as_product, affines.unflatten_product)
-        editor.apply(affines.divide_by_multiplying, layouts.split_fused_layer)
-        layouts.pick_tokens_early(editor)
-        editor.apply(affines.into_reader, affines.join_offsets, layouts.join_transposes)
-        editor.apply(affines.into_writers, affines.join_offsets)
+        with editing(model) as graph:
+            core.simplify(graph, np.matmul)
         if not self._is_for_int8:
-            self._rewrite_masks(editor)
+            self.finish(model)
 
-    def finish_for_int8(self, model: Any) -> None:
-        """After the float graph's check, since it then holds only for inputs like the batches."""
-        self._rewrite_masks(editor := Editor(model))
-        editor.apply(affines.as_gemm)
+    def finish(self, model: Any) -> None:
+        """For int8 it follows the float graph's check, which tries inputs unlike the batches."""
+        softmaxes = self.observe(model, core.watch_softmaxes)
+        with editing(model) as graph:
+            self.result = core.Preparation(graph, softmaxes, self._is_for_int8)
 
-    def _rewrite_masks(self, editor: Editor) -> None:
-        masks = attention.Masks(editor)
-        for softmax in attention.measure(editor.model, self.batches):
-            floor = softmax.lowest - _DEPTH_IN_FLOAT
-            if self._is_for_int8:
-                floor = softmax.lowest_best - _DEPTH_IN_INT8
-            (first, *raised), shares, gain = masks.rewrite(softmax.node, floor)
-            self._score_limits[first] = floor, math.inf
-            self._score_limits |= dict.fromkeys(raised, (floor + gain, math.inf))
-            self.wide_shares += shares * (softmax.lost > _LOST_SHARE)
-        editor.tidy()
-
-    def limits(self, value: Value) -> Limits:
-        """The values past which its readers see no difference, so that its range can end there."""
-        if value in self._score_limits:
-            return self._score_limits[value]
-        users: list[Node] = readers(value)
-        if len(users) != 1 or users[0] is None:
-            return -math.inf, math.inf
-        if users[0].op_type == "Reshape":
-            return self.limits(users[0].outputs[0])
-        return _FLAT_BEYOND.get(users[0].op_type, (-math.inf, math.inf))
+    def observe(self, model: Any, watch: Callable[[core.Graph], None]) -> dict[str, list[float]]:
+        """Runs the batches in ONNX Runtime, with the outputs that `watch` adds."""
+        own = [value.name for value in model.graph.outputs]
+        with tempfile.TemporaryDirectory() as folder:
+            with editing(watched := model.clone()) as graph:
+                watch(graph)
+            save(watched, file := Path(folder, "model.onnx"))
+            # Each summary then runs right after its value is made, so no large tensor is kept.
+            session = open_session(file, keeps_order=True)
+            found: dict[str, list[float]] = {}
+            for batch in self.batches:
+                for port, x in zip(
+                    session.get_outputs(), session.run(None, dict(batch)), strict=True
+                ):
+                    if port.name not in own:
+                        found.setdefault(port.name, []).append(float(x))
+                    elif np.isnan(x).any() or np.isposinf(x).any():
+                        raise ValueError("the model's outputs are NaN or infinite on the data")
+        return found
