@@ -5,7 +5,7 @@ from dyt._core import version as __version__
 from dyt.edits.adoption import adopt
 from dyt.hub.loading import from_pretrained
 from dyt.layer import DyT
-from dyt.ops.backend import backend
+from dyt.ops.dispatch import backend
 from dyt.scratch.controlling import control
 from dyt.scratch.conversion import convert
 from dyt.scratch.decay import exempt_from_decay, param_groups

@@ -20,7 +20,7 @@ FORMER_NAMES = {
     "dyt.surgery.scaled_parameters": "dyt.edits.scaled_parameters",
     "dyt.surgery.scaled_tables": "dyt.edits.scaled_tables",
     "dyt.training": "dyt.scratch",
-    "dyt.training.listening": "dyt.scratch.input_hooks",
+    "dyt.training.listening": "dyt.scratch.monitoring",
     "dyt.training.monitoring": "dyt.scratch.monitoring",
 }
 

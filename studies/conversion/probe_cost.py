@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import dyt
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.hub.checkpoint import source_named
 from dyt.hub.opening import UserData, open_model
 from dyt.model.runner import Runner

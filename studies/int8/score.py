@@ -22,7 +22,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_stat
 
 import dyt
 from dyt.common.files import write_json
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.export import folder_export
 from dyt.export.int8_export import Int8Export, as_arrays
 from dyt.export.pooling import pooled, pooling_in

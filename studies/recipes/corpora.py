@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dyt.data.decoding import open_text
 from dyt.data.discovery import DataError, survey
 from dyt.data.media_files import read_clip
+from dyt.data.records import open_text
 
 WINDOW = 64  # bytes of text in one example
 SIDE = 28

@@ -10,7 +10,7 @@ from pathlib import Path
 import records
 from catalogue import STUDIES, Study
 
-from dyt.model.saturation import COLLAPSED_SHARE
+from dyt.model.measuring import COLLAPSED_SHARE
 
 
 @dataclass(frozen=True)

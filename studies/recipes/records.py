@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dyt.common.files import write_text
-from dyt.data.decoding import open_text
 from dyt.data.discovery import DataError
+from dyt.data.records import open_text
 
 VERSION = 1
 FOLDER = Path(__file__).resolve().with_name("results")

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <random>
 #include <vector>
 
 #include "measures/comparison.hpp"
@@ -17,6 +18,20 @@ using Numbers = std::vector<std::int64_t>;
 
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// The standard library's distributions differ between its implementations.
+inline double normal(std::mt19937& random) {
+  const auto uniform = [&] { return (static_cast<double>(random()) + 0.5) * 0x1p-32; };
+  const double radius = std::sqrt(-2 * std::log(uniform()));
+  return radius * std::cos(6.283185307179586 * uniform());
+}
+
+template <class T>
+std::vector<T> random_below(std::mt19937& random, std::size_t size, unsigned limit) {
+  std::vector<T> values(size);
+  for (T& value : values) value = static_cast<T>(random() % limit);
+  return values;
+}
 
 // One example, with a token for each of `scored`.
 inline void add(Comparison& comparison, const Row& converted, const Row& original,

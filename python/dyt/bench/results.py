@@ -13,7 +13,7 @@ import torch
 
 from dyt.common.tables import Table
 from dyt.common.timing import Clock, Estimate, Job, interleave, quartiles, speedup
-from dyt.ops.backend import backend
+from dyt.ops.dispatch import backend
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ from dyt.cli import options
 from dyt.cli.exits import one_line_errors
 from dyt.common.errors import UserError
 from dyt.common.tables import printable
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 
 VERSION = 1  # of what --json prints
 _FIRST, _FILES_SHOWN, _CHARACTERS_SHOWN = 5, 10, 200

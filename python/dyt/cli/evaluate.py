@@ -49,7 +49,7 @@ def evaluate(
     """
     with one_line_errors():
         from dyt.cli.summaries import as_text, sample_lines, verdict_lines, worst_table
-        from dyt.data.data_options import DataOptions
+        from dyt.data.example import DataOptions
         from dyt.report.result_tables import stress_table
         from dyt.trained.pipeline.scoring import score_folder
 

@@ -73,7 +73,7 @@ def export(
             raise UserError(f"--{extra[0]} is for --int8")
         sizes = dict(map(_parse_size, size or []))
         from dyt.cli.summaries import export_summary
-        from dyt.data.data_options import DataOptions
+        from dyt.data.example import DataOptions
         from dyt.export.folder_export import export_folder
 
         result = export_folder(

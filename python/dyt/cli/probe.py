@@ -9,7 +9,7 @@ import typer
 from dyt.cli import options
 from dyt.cli.exits import one_line_errors
 from dyt.common.progress import say
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 
 
 def probe(

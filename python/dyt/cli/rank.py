@@ -37,7 +37,7 @@ def rank(
         if quality is not None and not 0 < quality < math.inf:
             raise UserError(f"--quality must be above 0, but is {quality}")
         from dyt.cli.summaries import ranking_summary
-        from dyt.data.data_options import DataOptions
+        from dyt.data.example import DataOptions
         from dyt.trained.ranking import rank_norms
 
         record = rank_norms(model, DataOptions(data, column, encoding, prompt), device, quality)

@@ -1,9 +1,14 @@
-"""An output folder that appears whole or not at all, and the unfinished work beside it."""
+"""An output folder that appears whole or not at all, and the unfinished work beside it.
+
+A manifest lists what a command wrote into the folder, so that a later run deletes nothing else.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +16,6 @@ from typing import Any
 
 import filelock
 
-from dyt.common import manifest
 from dyt.common.errors import UserError
 from dyt.common.files import flush, replacing
 
@@ -19,6 +23,9 @@ VERSION = 3
 DISTILLATION, SAMPLES = "distillation.safetensors", "samples.safetensors"
 FITTED, REGRESSIONS = "fitted", "regressions"  # folders: the calibrated model, and the way to it
 _SETTINGS, _LOCK = "settings.json", "dyt.lock"
+MANIFEST = ".dyt-files.json"
+_MANIFEST_VERSION = 1
+_BLOCK_BYTES = 2**20
 
 
 class Workspace:
@@ -99,7 +106,7 @@ class Workspace:
             )
         if not self._overwrite:
             raise UserError(f"{self.output} exists; pass --overwrite, or choose another folder")
-        return manifest.written_files(self.output)
+        return _written_files(self.output)
 
     def require_space(self, size: int) -> None:
         used = sum(path.stat().st_size for path in self.folder.rglob("*"))
@@ -154,10 +161,10 @@ class Workspace:
         return replacing(self.folder / name, self.result)  # which the next start clears
 
     def publish(self) -> None:
-        manifest.write(self.result)
+        write_manifest(self.result)
         for path in (*self.result.rglob("*"), self.result):
             flush(path)
-        manifest.require_no_clash(self.output, self.result, self._check_output())
+        _require_no_clash(self.output, self.result, self._check_output())
         try:
             if self.output.exists():
                 shutil.copymode(self.output, self.result)
@@ -171,6 +178,83 @@ class Workspace:
     def _settle(self) -> None:
         """The old output goes back, or, if the new one is in place, hands it the user's files."""
         if self.output.exists():
-            manifest.retire(self._replaced, self.output)
+            _retire(self._replaced, self.output)
         else:
             self._replaced.rename(self.output)
+
+
+def write_manifest(folder: Path) -> None:
+    """Lists each file with its digest, and gives it the umask's mode, as safetensors does not."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    digests = {path.relative_to(folder).as_posix(): _digest(path) for path in files}
+    (folder / MANIFEST).write_text(
+        json.dumps({"version": _MANIFEST_VERSION, "sha256": digests}, indent=1)
+    )
+    for path in files:
+        shutil.copymode(folder / MANIFEST, path)
+
+
+def _written_files(folder: Path) -> list[Path]:
+    """The listed files that are still there. Raises if the user has changed one."""
+    try:
+        listed = dict(json.loads((folder / MANIFEST).read_bytes())["sha256"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{folder} has no readable {MANIFEST} to tell dyt's files from yours, so it is never "
+            "replaced; move or delete it, or choose another folder"
+        ) from None
+    files = {folder / name: digest for name, digest in listed.items()}
+    present = [path for path in files if os.path.lexists(path)]
+    for path in present:
+        inside = path.is_relative_to(folder) and path.resolve() == path
+        if not (inside and path.is_file() and _digest(path) == files[path]):
+            raise UserError(
+                f"{path} has changed since dyt wrote it, so it is never replaced; move or delete "
+                "it, or choose another folder"
+            )
+    return present
+
+
+def _require_no_clash(old: Path, new: Path, written: list[Path]) -> None:
+    """Raises if something of the user's in `old` stands where `new` has a file or a folder."""
+    for path in new.rglob("*"):
+        theirs = old / path.relative_to(new)
+        ours = theirs in written or theirs == old / MANIFEST
+        if os.path.lexists(theirs) and not ours and not (path.is_dir() and _is_folder(theirs)):
+            raise UserError(
+                f"{theirs} is yours, and the new output has a file of that name; move it, and run "
+                "the same command again"
+            )
+
+
+def _retire(old: Path, new: Path) -> None:
+    """Deletes the listed files of `old`, and moves all else into `new`. It can be repeated."""
+    if (old / MANIFEST).exists():
+        for path in _written_files(old):
+            path.unlink()
+            with contextlib.suppress(OSError):  # not empty yet
+                path.parent.rmdir()
+        (old / MANIFEST).unlink()
+    _require_no_clash(new, old, [])
+    _move_into(old, new)
+
+
+def _move_into(source: Path, target: Path) -> None:
+    for path in list(source.iterdir()):
+        if (target / path.name).exists():
+            _move_into(path, target / path.name)
+        else:
+            path.rename(target / path.name)
+    source.rmdir()
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
 import json
 import lzma
 import math
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import chardet
+import pyarrow
 import pyarrow.compute
 import pyarrow.ipc
 import pyarrow.parquet
 
 from dyt.data.csv_files import table_records
-from dyt.data.decoding import MAX_BYTES, TOO_LARGE, open_text
 from dyt.data.discovery import ARROW, CODE, JSON, DataError, check_downloaded, suffix_of
 
 Record = dict[str, Any]
@@ -28,6 +31,10 @@ _HEADERS = ("text", "sentence", "content", "body", "document", "review", "prompt
 # Above the data: blank lines, comments, a Markdown fence, and Excel's "sep=;".
 _PREAMBLE = re.compile(r'\s*((# |//|```|"?sep=).*)?\s*')
 _GAP = re.compile(r"[\s,\]\0\x1a\ufeff`]*")
+MAX_BYTES = 256 * 2**20
+TOO_LARGE = f"takes the data past {MAX_BYTES >> 20} MiB, unpacked; pass a part of it"
+_BLOCK = 2**20
+_IN_USE = chardet.EncodingEra.MODERN_WEB
 
 
 class Reader:
@@ -197,3 +204,21 @@ def _records_of(whole: Record) -> list[Any]:
         return [dict(zip(whole, row, strict=True)) for row in itertools.zip_longest(*columns)]
     holds_records = len(lists) == 1 and {"role", "from"}.isdisjoint(lists[0][0])  # and not turns
     return lists[0] if holds_records else [whole]
+
+
+def open_text(path: Path, encoding: str | None = None, most: float = MAX_BYTES) -> io.TextIOWrapper:
+    """An unpacked copy of `most` bytes at most, which can be read twice though `path` is a pipe."""
+    copy, kind = tempfile.TemporaryFile(), path.suffix.lower()  # noqa: SIM115
+    codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(kind)
+    with lzma.open(path) if kind == ".xz" else path.open("rb") as file:
+        stream = pyarrow.input_stream(file, codec) if codec else file
+        while block := stream.read(_BLOCK):
+            if max(copy.tell() + len(block), path.stat().st_size) > most:
+                raise DataError(f"{path} {TOO_LARGE}")
+            copy.write(block)
+    copy.seek(0)
+    encoding = encoding or chardet.detect(copy.read(_BLOCK), encoding_era=_IN_USE)["encoding"]
+    if encoding is None:
+        raise DataError(f"{path} is not text in a known encoding; name one with --encoding")
+    copy.seek(0)
+    return io.TextIOWrapper(copy, "utf-8" if encoding == "ascii" else encoding, errors="replace")

@@ -1,15 +1,16 @@
-"""Takes the examples out of a file's records: a text, a pair of texts, or a conversation."""
+"""Takes the examples out of a file's records: chooses the columns, or reads a conversation."""
 
 from __future__ import annotations
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dyt.data.columns import choose, existing
+from dyt.data.csv_files import is_number
 from dyt.data.discovery import DataError
 from dyt.data.example import Example, TextColumns
 from dyt.data.labels import class_names, read_label, without_hidden_labels
@@ -22,6 +23,10 @@ _RUN = 64  # A sample keeps this many examples in a row, since a language model 
 _PROMPTS = ("prompt", "instruction", "input")
 _ANSWERS = ("completion", "response", "output", "chosen")
 _ROLES = {"human": "user", "gpt": "assistant"}
+_ENDING = re.compile(r"[\W_]*(\d+|[ab]|pair)$")
+_FIRST_OF_PAIR = ("query", "question", "premise")
+_TAKES = {"one": "one text", "pair": "a pair of texts"}
+_COUNTS = {"one": {1}, "pair": {2}}
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Corpus:
         asked = self._asked
         if (whole := column_name(self.column or "")) and whole in sample[0]:  # It has a comma.
             asked = [whole]
-        existing([*asked, self.label] if self.label else asked, sample, path)
+        _require_columns([*asked, self.label] if self.label else asked, sample, path)
         classes = class_names(path, self.label) if self.label else []
 
         def inputs(record: Record) -> Record:
@@ -71,7 +76,7 @@ class Corpus:
         if has_chats := takes_chats and any(_conversation(inputs(r), r, where) for r in sample):
             names = asked if len(asked) == 1 else ["text"]  # for the records between them
         else:
-            names = choose(list(map(inputs, sample)), asked, self.task, path)
+            names = _choose_columns(list(map(inputs, sample)), asked, self.task, path)
         self.columns[path] = "conversations" if has_chats else ",".join(names)
         places = {name: f"{path}: column {name!r}" for name in [*names, self.label]}
         for record in itertools.chain(sample, records):
@@ -126,3 +131,57 @@ def _turns(cell: Any, where: str) -> Messages:
             content = "".join(cell_text(text, where) for text in texts)
             messages.append({"role": _ROLES.get(role, role), "content": content})
     return messages
+
+
+def _require_columns(names: list[str], sample: list[Record], path: Path) -> list[str]:
+    present = dict.fromkeys(name for record in sample for name in record)
+    for name in names:
+        if name not in present:
+            raise DataError(f"{path} has no column {name!r}; it has {str(list(present))[:200]}")
+    return names
+
+
+def _choose_columns(
+    sample: list[Record], asked: list[str], task: TextColumns, path: Path
+) -> list[str]:
+    """The columns in the model's order. A record that is a bare text has one, named ""."""
+    takes = f"{task.reader} takes {_TAKES.get(task.count, 'one text or a pair')}"
+    names = asked or _candidates(sample)
+    if not asked and all(record.keys() == {""} for record in sample):
+        names, problem = [""], f"{path} is plain text; pass a table with a column for each"
+    elif asked:
+        problem = f"--column names {len(asked)}"
+    else:
+        problem = f"{path} has text in {str(names)[:200] if names else 'no column'}"
+        problem += "; name the columns to read with --column"
+        names = _unambiguous(names, task.count)
+    if len(names) not in _COUNTS.get(task.count, {1, 2}):
+        raise DataError(f"{takes}, but {problem}")
+    return names
+
+
+def _candidates(sample: list[Record]) -> list[str]:
+    """The columns of strings. Beside sentences, single words are ids, URLs or classes."""
+    has_sentences: dict[str, bool] = {}
+    for record in sample:
+        for name, cell in record.items():
+            text = cell.decode(errors="replace") if isinstance(cell, bytes) else cell
+            if isinstance(text, str) and any(map(str.isalpha, text)) and not is_number(text):
+                is_word = text.isascii() and len(text.split()) == 1
+                has_sentences[name] = has_sentences.get(name, False) or not is_word
+    in_order = dict.fromkeys(name for record in sample for name in record if name in has_sentences)
+    return [name for name in in_order if has_sentences[name]] or list(in_order)
+
+
+def _unambiguous(names: list[str], count: str) -> list[str]:
+    by_stem: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        by_stem.setdefault(_ENDING.sub("", name), []).append(name)
+    readings = [group for group in by_stem.values() if len(group) > 1 and count != "one"]
+    if by_stem.get("text") == ["text"] and count in ("one", "each"):
+        readings.append(["text"])
+    if len(readings) == 1:
+        return readings[0]
+    if count == "pair" or len(names) == 1:
+        return sorted(names, key=lambda name: name not in _FIRST_OF_PAIR)
+    return []

@@ -12,17 +12,19 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from dyt.common.torch_internals import children_of
 from dyt.model.norm_calls import is_norm, is_own_code, norm_calls, syntax_of
+from dyt.model.norms import Norm, Survey
 from dyt.model.recognition import Recogniser
 
 PREFIX = "called_norm_"
 _BASE, _AFFINE = "_dyt_base", "_dyt_affine"
+CALLS = "calls"  # the word for `exclude`
 
 
 class Site(NamedTuple):
@@ -152,3 +154,33 @@ def _compiled(function: Any, syntax: ast.FunctionDef) -> Callable[..., Any]:
 
 def has_called_norms(names: Collection[str]) -> bool:
     return any(name.rpartition(".")[2].startswith(PREFIX) for name in names)
+
+
+def require_replaceable(found: Survey, reasons: dict[Norm, str | None]) -> None:
+    for line in found.tracer.inline_norms:
+        if line.is_replaceable:
+            _refuse(
+                line.place,
+                "only a call in an undecorated method can be replaced, either direct or through a "
+                "function of one argument that does nothing else, and its source must be in a file",
+            )
+    sites = {n: n.module.site for n in found.norms if isinstance(n.module, CalledNorm)}
+    methods = {n: (n.name.rpartition(".")[0], site.method) for n, site in sites.items()}
+    running = {methods[norm] for norm in sites if norm.module in found.tracer.calls}
+    for norm, site in sites.items():
+        if reasons[norm] == "excluded":
+            continue
+        if not found.tracer.passes:
+            _refuse(site.place, "its width is unknown without example_inputs")
+        if norm.module in found.tracer.calls and not norm.convertible:
+            _refuse(site.place, str(norm.skip_reason))
+        # Such as a `generate` that repeats the forward pass, and would go on normalising.
+        if methods[norm] not in running and site.method != "forward":
+            _refuse(site.place, f"the method {site.method} did not run on example_inputs")
+
+
+def _refuse(place: str, reason: str) -> NoReturn:
+    raise ValueError(
+        f"the call of a norm at {place} cannot become a DyT: {reason}. Make it a module, such as "
+        f"nn.RMSNorm, or leave all such calls as they are with exclude={CALLS!r}"
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dyt.common.files import write_json
 from dyt.common.workspace import Workspace
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.data.reading import Found
 from dyt.hub.checkpoint import source_named
 from dyt.hub.loaded_model import load, load_task

@@ -80,8 +80,10 @@ class CoreGraph(core.Graph):
         return self._values[value.name]
 
     def _output(self, value: core.Value) -> Any:
-        shape = value.shape and [n if n >= 0 else self._symbols[-1 - n] for n in value.shape]
-        new = ir.val(value.name, ir.DataType(value.type) or None, shape)
+        sizes = [n if n >= 0 else self._symbols[-1 - n] for n in value.shape or ()]
+        new = ir.val(
+            value.name, ir.DataType(value.type) or None, None if value.shape is None else sizes
+        )
         if (old := self._values.get(value.name)) is not None:
             old.name = f"{value.name}.replaced"
             old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -12,19 +12,18 @@ import torch
 from dyt.common.errors import UserError
 from dyt.common.memory import require_memory
 from dyt.common.progress import stage
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.export.comparison import ports_of
 from dyt.export.drafts import is_ours, staged, weights_of
 from dyt.export.int8_export import Int8Export, as_arrays
-from dyt.export.integer.preparing import Preparation
 from dyt.export.pooling import Pooling, pooled, pooling_in
-from dyt.export.quiet import quiet_exporter
+from dyt.export.preparing import Preparation
 from dyt.export.random_inputs import RandomInputs, find_inputs
 from dyt.export.runtime_library import library_path
+from dyt.export.torch_export import quiet_exporter
 from dyt.export.writing import Form, write
 from dyt.hub import loaded_model
-from dyt.hub.checkpoint import Checkpoint
-from dyt.hub.config_keys import holds_record
+from dyt.hub.checkpoint import Checkpoint, holds_record
 from dyt.hub.opening import calibration_batches
 from dyt.hub.origin import Origin
 from dyt.model.batches import Batch

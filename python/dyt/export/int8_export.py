@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from dyt.common.errors import NOT_CARRIED, UserError
 from dyt.common.progress import stage
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.edits.carried import layouts_in
-from dyt.export.integer.preparing import Preparation
 from dyt.export.pooling import Pooling, pooled
-from dyt.export.quiet import quiet_exporter
+from dyt.export.preparing import Preparation
 from dyt.export.random_inputs import RandomInputs
+from dyt.export.torch_export import quiet_exporter
 from dyt.hub import opening
 from dyt.hub.checkpoint import source_named
 from dyt.hub.origin import Origin
@@ -95,11 +95,11 @@ class Int8Export:
         with stage("Quantising"), quiet_exporter():
             preparation.finish(graph)
             if path.suffix == ".tflite":
-                from dyt.export.integer.litert import LiteRtFile
+                from dyt.export.litert import LiteRtFile
 
                 quantised = LiteRtFile(graph, preparation, path)
             else:
-                from dyt.export.integer.qdq import QdqFile
+                from dyt.export.qdq import QdqFile
 
                 quantised = QdqFile(graph, preparation, path, opset)
         file, dataset = File(quantised, self._made_up), self._dataset

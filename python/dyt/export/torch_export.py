@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import logging
 import math
 import re
-from collections.abc import Callable, Container, Mapping
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +19,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from dyt._core import version
+from dyt.common.errors import UserError, causes, resource_problem
 from dyt.common.modes import isolated_eval
 from dyt.common.tensors import tensors_in
 from dyt.common.torch_internals import parameters_of
@@ -80,7 +84,7 @@ def trace(flat: Flat, fused: bool, axes: Axes | None) -> tuple[Any, Sizes]:
     if not any(output.isfinite().any() for output in outputs.values()):
         raise ValueError("the model must return finite tensors, alone or in a tuple, list or dict")
     with contextlib.ExitStack() as stack:
-        stack.callback(Snapshot(flat.model).restore)  # The exporter's own tensors have no values.
+        stack.enter_context(Snapshot(flat.model))  # The exporter's own tensors have no values.
         stack.callback(stand_in.reset, stand_in.set(fusion.as_node if fused else None))
         stack.enter_context(isolated_eval(flat.model))
         for module in flat.model.modules():
@@ -195,3 +199,23 @@ def save(model: Any, path: Path) -> None:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
     ir.save(model, path, external_data=weights_of(path).name if size > _ONE_FILE_BYTES else None)
+
+
+@contextlib.contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Silences PyTorch's exporters, and cuts their pages of error down to one line."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stderr(io.StringIO()),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    except RuntimeError as error:  # The base of both exporters' errors.
+        cause = str(error.__cause__ or list(causes(error))[-1]).strip().partition("\n")[0]
+        problem = f"PyTorch cannot export this model: {cause[:300]}"
+        raise UserError(resource_problem(error) or problem) from error
+    finally:
+        logging.disable(logging.NOTSET)

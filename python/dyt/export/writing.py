@@ -24,9 +24,8 @@ from dyt.edits.entrance import StreamEntrance
 from dyt.export import opsets
 from dyt.export.comparison import OnnxFile
 from dyt.export.drafts import weights_of
-from dyt.export.limits import enforce
 from dyt.export.runtime_library import library_path
-from dyt.export.sizes import Point, Sizes, holds
+from dyt.export.sizes import Point, Sizes, enforce, holds
 from dyt.export.torch_export import Axes, Flat, save, trace
 from dyt.model.checking import Trial, require
 from dyt.model.variations import variations

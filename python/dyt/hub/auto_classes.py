@@ -14,8 +14,7 @@ from dyt.edits.carried_streams import CarriedStreams
 from dyt.edits.edit import ONLY_ITS_SIZES
 from dyt.edits.evened import EvenStreams
 from dyt.edits.record import parse_record
-from dyt.hub.checkpoint import Checkpoint, library
-from dyt.hub.config_keys import ADVICE, KEY, LOAD_IT, holds_record
+from dyt.hub.checkpoint import ADVICE, KEY, LOAD_IT, Checkpoint, holds_record, library
 from dyt.hub.loading import from_pretrained
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.transformers_loading import CONVERTS, convert

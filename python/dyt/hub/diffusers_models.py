@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from dyt.edits.record import describe
-from dyt.hub.checkpoint import Checkpoint, Stored, library
-from dyt.hub.config_keys import (
+from dyt.hub.checkpoint import (
     ADVICE,
     DIFFUSERS_GUARD,
     LOAD_IT,
+    Checkpoint,
+    Stored,
     holds_record,
+    library,
     put_record,
     remove_record,
 )

@@ -18,13 +18,12 @@ import transformers
 
 from dyt.common.errors import USE_PYTHON, UserError, causes, resource_problem, statuses
 from dyt.common.memory import require_memory
-from dyt.hub.checkpoint import Checkpoint, source_named
-from dyt.hub.config_keys import holds_record
+from dyt.hub.checkpoint import Checkpoint, holds_record, source_named
 from dyt.hub.loading import from_pretrained, without_loader_keys
 from dyt.hub.transformers_names import class_named
 from dyt.hub.weights import fingerprint, load_weights
+from dyt.model.batches import position_limit
 from dyt.model.dummy_inputs import comes_from
-from dyt.model.positions import position_limit
 from dyt.tasks.choosing import task_for
 from dyt.tasks.encoding import Processing
 from dyt.tasks.task import Task

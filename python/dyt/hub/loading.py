@@ -9,8 +9,7 @@ from typing import Any
 from dyt.edits.record import parse_record
 from dyt.edits.replacement import ReplacedNorms
 from dyt.hub import diffusers_models, peft_adapters, timm_models, transformers_loading
-from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, library
-from dyt.hub.config_keys import KEY, holds_record
+from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, KEY, Checkpoint, holds_record, library
 from dyt.ops.checks import checked_squash
 
 # These can name a Hub kernel, or a pickle as the weights file.

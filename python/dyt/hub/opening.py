@@ -7,8 +7,8 @@ import sys
 
 from dyt.common.errors import UserError
 from dyt.common.progress import say
-from dyt.data.data_options import DataOptions
 from dyt.data.discovery import digest
+from dyt.data.example import DataOptions
 from dyt.data.reading import Found, chat_template, read
 from dyt.hub.checkpoint import Checkpoint
 from dyt.hub.loaded_model import LoadedModel, choose_device, load

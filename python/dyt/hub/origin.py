@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from dyt.common.errors import UserError
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.hub.checkpoint import source_named
 from dyt.hub.loaded_model import LoadedModel, is_converted
 from dyt.hub.opening import UserData, open_model

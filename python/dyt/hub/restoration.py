@@ -13,8 +13,7 @@ from dyt.edits.called_norms import has_called_norms, lift_calls, put_back_calls
 from dyt.edits.carried import layouts_in
 from dyt.edits.record import Record, describe, infer_record
 from dyt.edits.replacement import ReplacedNorms
-from dyt.hub.checkpoint import Checkpoint, Stored
-from dyt.hub.config_keys import KEY
+from dyt.hub.checkpoint import KEY, Checkpoint, Stored
 from dyt.ops.formula import SQUASHES
 
 

@@ -19,7 +19,7 @@ from dyt.edits.entrance import BASIS
 from dyt.edits.record import Record, infer_record, parse_record
 from dyt.edits.replacement import ReplacedNorms
 from dyt.edits.scaled_tables import TableScales
-from dyt.hub.config_keys import KEY
+from dyt.hub.checkpoint import KEY
 from dyt.hub.restoration import Restoration, add_record_hook
 from dyt.layer import DyT
 from dyt.model.operators import bias_name, lacks_bias

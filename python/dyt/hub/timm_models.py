@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from dyt.edits.record import describe
-from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library
-from dyt.hub.config_keys import put_record
+from dyt.hub.checkpoint import DOWNLOAD_OPTIONS, Checkpoint, Stored, library, put_record
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.restoration import require_all_weights, restore
 from dyt.hub.transformers_saving import guards

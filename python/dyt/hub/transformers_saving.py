@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dyt.common.errors import install_advice
 from dyt.common.files import write_text
 from dyt.edits.record import describe
-from dyt.hub.config_keys import ADVICE, NOTICE_KEY, has_notice, put_record, remove_record
+from dyt.hub.checkpoint import ADVICE, NOTICE_KEY, has_notice, put_record, remove_record
 from dyt.hub.patching import Wrapper, wraps_library
 from dyt.hub.peft_adapters import correct_adapters
 from dyt.hub.transformers_names import auto_classes, names_in_file

@@ -1,10 +1,10 @@
-"""The user's batches and example inputs: checking them, moving them, and taking a few rows."""
+"""The user's batches and example inputs: their checks, device, rows and greatest length."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -103,3 +103,16 @@ def token_rows(x: Tensor, shape: tuple[int, ...], channels_first: bool) -> Tenso
     if channels_first:
         return x.flatten(1, len(shape)).movedim(1, -1)
     return x.flatten(-len(shape))
+
+
+def position_limit(model: nn.Module, half: Literal["encoder", "decoder"] = "encoder") -> int:
+    """0 if the model states no limit. Each half of an encoder-decoder may have its own."""
+    config = getattr(model, "config", None)
+    if half in getattr(config, "sub_configs", ()) and hasattr(model, half):
+        return position_limit(getattr(model, half), half)
+    own = getattr(config, "max_target_positions", None) if half == "decoder" else None
+    positions = own or getattr(config, "max_position_embeddings", None) or 0
+    # RoBERTa and its kin count positions from after their padding index.
+    embeddings = getattr(getattr(model, "base_model", model), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return max(positions - (0 if padding is None else padding + 1), 0)

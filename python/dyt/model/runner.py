@@ -1,14 +1,18 @@
-"""Runner: runs a model on the user's batches, and hands over the tokens that reach its norms."""
+"""Runner: runs a model on the user's batches, and hands over the tokens that reach its norms.
+
+`split` is the one way in which examples, or batches, are held out of a fit.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -24,6 +28,7 @@ See = Callable[[Call, Tensor], None]  # gets a layer's input
 Replace = Callable[[Call, Tensor, Tensor], Tensor]  # gets its input and output, and gives an output
 
 _tapped: ContextVar[object] = ContextVar("tapped")
+Item = TypeVar("Item")
 
 
 class Layer(Protocol):
@@ -112,3 +117,26 @@ def tapping(
             hooks.enter_context(norm.register_forward_pre_hook(first, with_kwargs=True))
             hooks.enter_context(norm.register_forward_hook(last, with_kwargs=True, prepend=True))
         yield
+
+
+def split(
+    items: Sequence[Item], *, one_in: int, most: int, key: Callable[[Item], str] | None = None
+) -> tuple[list[Item], list[Item]]:
+    """The items to fit on, and those to hold out: `one_in` so many, at least 1 and at most `most`.
+
+    Items with the same `key` count as one, and stay together. They are ordered by the keys' hashes,
+    so few change sides when others come or go. With no key, the held-out items are evenly spaced.
+    A lone item is not held out.
+    """
+    groups: dict[bytes | int, list[Item]] = {}
+    for place, item in enumerate(items):
+        name = hashlib.sha256(key(item).encode()).digest() if key else place
+        groups.setdefault(name, []).append(item)
+    names = sorted(groups)
+    count = min(max(len(names) // one_in, 1), most, len(names) - 1)
+    if count < 1:
+        return list(items), []
+    stride = 1 if key else len(names) // count
+    held_out = names[stride - 1 :: stride][:count]
+    fitted = sorted(groups.keys() - held_out)
+    return [x for n in fitted for x in groups[n]], [x for n in held_out for x in groups[n]]

@@ -16,7 +16,8 @@ from dyt.common.torch_internals import TorchDispatchMode, is_fsdp_managed, schem
 class Snapshot:
     """The submodules, attributes, hooks, configs and tensors of a model.
 
-    No tensor is copied until something writes to it, which only `watching_writes` can see.
+    No tensor is copied until something writes to it, which only `watching_writes` can see. As a
+    context manager, it restores the model on exit.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -43,6 +44,12 @@ class Snapshot:
             if is_plain and not (tensor.is_meta or tensor.is_nested or tensor in self._values):
                 self._values[tensor] = tensor.data, tensor.requires_grad
                 self._unwritten.setdefault(storage_of(tensor), []).append(tensor.data)
+
+    def __enter__(self) -> Snapshot:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
 
     def watching_writes(self) -> contextlib.AbstractContextManager[object]:
         """Copies a tensor before each in-place write on this thread, so that it can be restored."""
@@ -107,12 +114,8 @@ class _CopyOnWrite(TorchDispatchMode):
 @contextlib.contextmanager
 def restoring_state(model: nn.Module) -> Iterator[None]:
     """Restores the model on exit, since a forward pass may change it, as BigBird's does."""
-    snapshot = Snapshot(model)
-    try:
-        with snapshot.watching_writes():
-            yield
-    finally:
-        snapshot.restore()
+    with Snapshot(model) as snapshot, snapshot.watching_writes():
+        yield
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from dyt._core import graph as core
 from dyt._core.graph import Op
 from dyt.common.errors import trying_input
-from dyt.model.dry_run import Executor
+from dyt.common.tensors import tensors_in
+from dyt.common.torch_internals import schema_of
 from dyt.model.dummy_inputs import Attempt, for_block, for_model, is_library_model
 from dyt.model.norm_calls import Line, calling_line
 from dyt.model.operators import Operands
@@ -20,6 +22,8 @@ from dyt.model.recorder import Operation, Recorder, Recording, reals_in
 from dyt.model.runner import inspecting
 
 OFF_STREAM = ("branch_output", "inner", "query_key")  # whose input may rightly start near 0
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu")
+_LARGE = 1 << 18  # elements of an operand
 
 
 class Call(NamedTuple):
@@ -143,7 +147,7 @@ def _trace(
     With `stand_in` the inputs are made up: it is called in the model's place, and since no value
     matters then, large products are skipped.
     """
-    recorder = _CallRecorder(model, norms, inputs, Executor(skips_products=stand_in is not None))
+    recorder = _CallRecorder(model, norms, inputs, _DryRun(skips_products=stand_in is not None))
     with inspecting(model), recorder.watching():
         (model if stand_in is None else stand_in)(**inputs)
     return recorder
@@ -153,7 +157,7 @@ class _CallRecorder(Recorder):
     """Also notes what only Python shows: a norm's arguments, and lines of the model's source."""
 
     def __init__(
-        self, model: nn.Module, norms: Collection[nn.Module], inputs: object, executor: Executor
+        self, model: nn.Module, norms: Collection[nn.Module], inputs: object, executor: _DryRun
     ) -> None:
         super().__init__(model, norms, inputs)
         self.calls: dict[nn.Module, list[Call]] = {}
@@ -182,3 +186,63 @@ class _CallRecorder(Recorder):
         if operation.op in (Op.INLINE_NORM, Op.INVERSE_ROOT):
             self.lines[node] = calling_line()
         return node
+
+
+def _map(tree: Any, function: Callable[[Tensor], Any]) -> Any:
+    if isinstance(tree, (tuple, list)):
+        return tuple(_map(item, function) for item in tree)
+    return function(tree) if isinstance(tree, Tensor) else tree
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _like(tensor: Tensor, device: torch.device | str) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+class _DryRun:
+    """Runs an operator cheaply, since a trace needs its shapes and not its values."""
+
+    def __init__(self, *, skips_products: bool) -> None:
+        self._skips_products = skips_products
+        self._results: dict[object, Any] = {}
+
+    def __call__(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in(args)
+        if any(type(t) not in (Tensor, torch.nn.Parameter) or t.is_sparse for t in tensors):
+            return op(*args, **kwargs)
+        if any(tensor.is_meta for tensor in tensors):
+            answer = _dummy_result(name, args, kwargs)
+            return self._on_meta(op, args, kwargs) if answer is None else answer
+        if self._skips_products and name in _PRODUCTS and max(map(Tensor.numel, tensors)) > _LARGE:
+            shapes = self._on_meta(op, args, kwargs)
+            return _map(shapes, lambda shape: _like(shape, tensors[0].device).zero_())
+        return op(*args, **kwargs)
+
+    def _on_meta(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an operator on the meta device, with a cache, since meta kernels are slow Python."""
+        is_pure = not schema_of(op).is_mutable and not op.is_view and not tensors_in(kwargs)
+        key = (op, repr(_map(args, _layout)), repr(kwargs)) if is_pure else None
+        if key in self._results:
+            return _map(self._results[key], lambda tensor: _like(tensor, "meta"))
+        if schema_of(op).is_mutable and not tensors_in(args)[0].is_meta:
+            return args[0]  # There is nothing to write into a real tensor.
+        result = op(*_map(args, lambda t: t if t.is_meta else _like(t, "meta")), **kwargs)
+        if is_pure and op is not torch.ops.aten._unsafe_view.default:
+            self._results[key] = result
+        return result
+
+
+def _dummy_result(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """A dummy result for an operator that needs values, such as `item`; None for any other."""
+    if name == "_local_scalar_dense":
+        return False if args[0].dtype == torch.bool else 0
+    if name == "equal":
+        return False
+    if name == "nonzero":
+        return torch.empty(1, args[0].ndim, dtype=torch.long, device="meta")
+    if name == "_to_copy" and (device := kwargs.get("device")) and device.type != "meta":
+        return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype), device=device)
+    return None

@@ -7,6 +7,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from dyt._core.layer import add_forward as kernel_add_forward
+from dyt._core.layer import backend as kernel_backend
 from dyt._core.layer import forward as kernel_forward
 from dyt.common.torch_internals import is_watched
 from dyt.ops import node
@@ -96,3 +97,17 @@ def apply_to_sum(
     check_residual(x, residual)
     total = x + residual
     return apply(total, alpha, weight, bias, shift, form), total
+
+
+def backend() -> str:
+    """Names the CPU kernels in use, which are chosen for the processor at run time.
+
+    Returns:
+        The vector library and the instruction set, such as "highway-avx2" or "portable-neon".
+
+    Examples:
+        >>> import dyt
+        >>> dyt.backend().startswith(("highway-", "portable-"))
+        True
+    """
+    return kernel_backend()

@@ -17,7 +17,7 @@ from dyt.model.norms import Norm
 from dyt.model.signs_of_training import sign_of_training
 from dyt.model.snapshot import all_or_nothing
 from dyt.scratch.installing import install_scales
-from dyt.scratch.planning import plan_lifted
+from dyt.scratch.planning import plan_in_place
 from dyt.scratch.plans import Row
 
 
@@ -55,7 +55,7 @@ def control(model: Model, example_inputs: Example | None = None, recipe: str = "
     inputs = keyword_inputs(model, example_inputs)
     refuse_if_distributed(model, "call control")
     with all_or_nothing(model):
-        planned = plan_lifted(model, inputs, recipe, None, _has_scale, None, "tanh")
+        planned = plan_in_place(model, inputs, recipe, None, _has_scale)
         if not any(row.reason is None or _has_scale(row.norm) for row in planned):
             raise ValueError(
                 f"{type(model).__name__} has no norm that dyt.convert would replace. Call control "

@@ -23,7 +23,7 @@ from dyt.model.selection import Alpha, Selection
 from dyt.model.signs_of_training import sign_of_training
 from dyt.model.snapshot import Snapshot, all_or_nothing
 from dyt.scratch.installing import install
-from dyt.scratch.planning import plan_lifted
+from dyt.scratch.planning import plan_in_place
 from dyt.scratch.plans import Plan
 
 _log = logging.getLogger("dyt")
@@ -89,7 +89,7 @@ def convert(
     refuse_if_distributed(model)
     snapshot = Snapshot(model)
     try:
-        planned = plan_lifted(model, inputs, recipe, include, exclude, alpha, squash)
+        planned = plan_in_place(model, inputs, recipe, include, exclude, alpha, squash)
         if planned.taken:
             _convert(model, planned, squash, allow_trained)
         elif not any(isinstance(module, DyT) for module in model.modules()):

@@ -21,7 +21,7 @@ from dyt.common.tensors import local_shard
 from dyt.common.torch_internals import is_fsdp_managed, synchronised_parameters
 from dyt.layer import DyT
 from dyt.model.batches import Example, required_inputs
-from dyt.model.saturation import COLLAPSED_SHARE, Reading, read_sample
+from dyt.model.measuring import COLLAPSED_SHARE, Reading, read_sample
 from dyt.model.tracing import OFF_STREAM, Tracer, explaining_failure
 from dyt.scratch.decay import added_modules
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from dyt._core import recipe as core
 from dyt.common.tables import some_of
-from dyt.edits.called_norms import lift_calls
+from dyt.edits.called_norms import CALLS, lift_calls, require_replaceable
 from dyt.edits.scaled_parameters import Place
 from dyt.model.batches import Example, keyword_inputs
 from dyt.model.dummy_inputs import argument_names, is_library_model
@@ -24,7 +24,6 @@ from dyt.model.norms import NOT_RUN, Norm, Survey, survey
 from dyt.model.selection import Alpha, Selection, check_alpha, chosen_alpha, select
 from dyt.model.snapshot import Snapshot, restoring_state
 from dyt.ops.checks import checked_squash
-from dyt.scratch.calls import CALLS, require_replaceable
 from dyt.scratch.embeddings import (
     added_positions,
     embedding_tables,
@@ -33,8 +32,7 @@ from dyt.scratch.embeddings import (
     table_rms,
 )
 from dyt.scratch.installing import install, set_scales
-from dyt.scratch.plans import Plan, Row
-from dyt.scratch.recipe_warnings import language_cautions, post_norm_cautions
+from dyt.scratch.plans import Plan, Row, language_cautions, post_norm_cautions
 
 _BRANCH_OPENERS = ("attention", "mixer", "feed_forward", "post_norm")
 _FEW_NORMS = 2  # too few for a post-norm stack to lose its signal
@@ -108,57 +106,39 @@ def plan(
         [('norm1', 'attention'), ('norm2', 'feed_forward')]
     """
     inputs = keyword_inputs(model, example_inputs)
-    snapshot = Snapshot(model)
-    try:
-        return plan_lifted(model, inputs, recipe, include, exclude, alpha, squash)
-    finally:
-        snapshot.restore()
+    with Snapshot(model):
+        return plan_in_place(model, inputs, recipe, include, exclude, alpha, squash)
 
 
-def plan_lifted(
+def plan_in_place(
     model: nn.Module,
     inputs: Mapping[str, Any] | None,
     recipe: str,
     include: Selection,
     exclude: Selection,
-    alpha: Alpha,
-    squash: str,
-) -> Plan:
-    """First makes the model's calls of norms into modules, and leaves them so."""
-    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, (str, nn.Module))
-    words: list[Any] = list(exclude) if is_many else [exclude]  # type: ignore[arg-type]
-    if leaves_calls := CALLS in words:
-        exclude = [word for word in words if word != CALLS]
-    else:
-        exclude = words if is_many else exclude
-        lift_calls(model)
-    options = {"include": include, "exclude": exclude, "alpha": alpha, "squash": squash}
-    return plan_as_it_is(model, inputs, recipe, **options, leaves_calls=leaves_calls)  # type: ignore[arg-type]
-
-
-def plan_as_it_is(
-    model: nn.Module,
-    example_inputs: Mapping[str, Any] | None,
-    recipe: str,
-    *,
-    include: Selection,
-    exclude: Selection,
     alpha: Alpha = None,
     squash: str = "tanh",
-    leaves_calls: bool,
+    leaves_calls: bool = False,
 ) -> Plan:
+    """First makes the model's calls of norms into modules, if it may, and leaves them so."""
+    is_many = isinstance(exclude, Iterable) and not isinstance(exclude, (str, nn.Module))
+    words: list[Any] = list(exclude) if is_many else [exclude]  # type: ignore[arg-type]
+    if is_many or CALLS in words:
+        exclude = [word for word in words if word != CALLS]
+    if not (leaves_calls := leaves_calls or CALLS in words):
+        lift_calls(model)
     _check_recipe(recipe)
     check_alpha(alpha)
     checked_squash(squash)
-    found = survey(model, example_inputs)
+    found = survey(model, inputs)
     reasons = _reasons(model, found.norms, include, exclude)
     if not leaves_calls:
         require_replaceable(found, reasons)
     planner = _Planner(model, found, reasons, recipe, alpha)
-    if example_inputs is None:
+    if inputs is None:
         planner.warnings += _without_example(model, found, planner.taken, recipe, alpha)
     if recipe == "auto" and planner.taken and _can_be_measured(model):
-        is_data = example_inputs is None or varies(example_inputs)
+        is_data = inputs is None or varies(inputs)
         planner.measure((found if is_data else survey(model, None)).tracer.passes)
     planned = planner.plan()
     if planned.passes:

@@ -1,7 +1,8 @@
-"""What a conversion will do, as data and as a table."""
+"""What a conversion will do, as data and as a table, and the warnings about a user's choices."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,9 @@ from dyt.edits.scaled_parameters import Place
 from dyt.model.measuring import Pass
 from dyt.model.norms import Norm
 from dyt.model.tracing import OFF_STREAM
+
+_LEAST_STREAM_GAIN = 0.05
+_LARGE_STREAM_RMS = 4.0
 
 
 @dataclass(frozen=True)
@@ -74,3 +78,26 @@ def _cells(row: Row) -> tuple[str, ...]:
         unset = f"{row.gain:.3g}, constant"
     weight = unset if row.weight is None else f"{row.weight:.3g}"
     return row.name, row.kind, row.role, f"{row.alpha:.3g}", weight
+
+
+def language_cautions(*, has_global_alpha: bool, embedding_rms: float) -> Iterator[str]:
+    if has_global_alpha:
+        yield (
+            "one global alpha_0 is the known way for a language model to fail; use recipe='auto' "
+            "or 'llm', which set it by role and width"
+        )
+    if embedding_rms > _LARGE_STREAM_RMS:
+        yield (
+            f"the scaled embeddings have rms {embedding_rms:.3g}, which saturates DyT; initialise "
+            "them with std 0.02, as the recipe assumes, or use recipe='auto'"
+        )
+
+
+def post_norm_cautions(rows: list[Row]) -> Iterator[str]:
+    """Warns if the user's alpha would make the signal fade through a stack of post-norms."""
+    slopes = [row.alpha for row in rows if row.role == "post_norm" and row.alpha is not None]
+    if (gain := math.prod(slopes)) < _LEAST_STREAM_GAIN:
+        yield (
+            f"the {len(slopes)} post-norm layers multiply the signal by {gain:.0e} in all; leave "
+            "their alpha to the recipe, which keeps the signal's size"
+        )

@@ -14,7 +14,7 @@ from dyt.model.batches import Example, keyword_inputs
 from dyt.model.snapshot import Snapshot, all_or_nothing
 from dyt.scratch.conversion import require_stable_start
 from dyt.scratch.installing import set_scales
-from dyt.scratch.planning import plan_as_it_is
+from dyt.scratch.planning import plan_in_place
 
 
 class _StandIn(nn.Module):
@@ -71,10 +71,9 @@ def restart(model: Model, example_inputs: Example | None = None, recipe: str = "
             "restart takes a model with DyT layers inside it and no carried scale; for one with "
             "norms, call dyt.convert"
         )
-    snapshot = Snapshot(model)
-    try:
+    with Snapshot(model):
         swap(model, {name: _StandIn(layer) for name, layer in layers.items()})
-        planned = plan_as_it_is(
+        planned = plan_in_place(
             model,
             inputs,
             recipe,
@@ -82,8 +81,6 @@ def restart(model: Model, example_inputs: Example | None = None, recipe: str = "
             exclude=lambda norm: norm.name not in layers,
             leaves_calls=True,
         )
-    finally:
-        snapshot.restore()
     require_stable_start(planned)
     with all_or_nothing(model):
         for row in planned.taken:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
-from dyt.tasks.split import split
+from dyt.model.runner import split
 
 _WORD = re.compile(r"[A-Za-z]+")
 _ONE_IN, _MOST_HELD_OUT = 5, 96

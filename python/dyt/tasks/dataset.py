@@ -12,8 +12,8 @@ from dyt._core import measures
 from dyt.data.discovery import DataError
 from dyt.data.example import Example
 from dyt.model.batches import Batch
+from dyt.model.runner import split
 from dyt.tasks.encoding import Encoded, Item
-from dyt.tasks.split import split
 from dyt.tasks.task import Task
 
 _VALIDATION_SEED = 2**32

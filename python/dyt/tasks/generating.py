@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from dyt._core.measures import Kind
 from dyt.common.errors import trying_quietly
 from dyt.data.example import Example, TextColumns
-from dyt.model.batches import Batch, sent_to
+from dyt.model.batches import Batch, position_limit, sent_to
 from dyt.model.dummy_inputs import argument_names
 from dyt.model.outputs import Output
-from dyt.model.positions import position_limit
 from dyt.tasks.encoding import Encoded, Processing, groups
 from dyt.tasks.task import Answer, Task
 from dyt.tasks.texts import padded

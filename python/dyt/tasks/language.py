@@ -15,9 +15,9 @@ from dyt.model.batches import Batch
 from dyt.model.outputs import Output
 from dyt.tasks.builtin_text import BuiltinText
 from dyt.tasks.encoding import Encoded, groups
-from dyt.tasks.running_text import RunningText
 from dyt.tasks.sampling import continuation
 from dyt.tasks.task import Sample, StressCase, Task
+from dyt.tasks.texts import RunningText
 
 _LENGTH, _LONGEST = 48, 2048  # of the inputs of the stress tests
 _FIRST_TOKENS = 256  # A few in a hundred can fail, and take the whole text with them.

@@ -1,4 +1,4 @@
-"""Faster matrix products on a CPU, on which a conversion spends most of its time."""
+"""Matrix products and factorisations, on which a conversion spends most of its time."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _OTHERS = (
 # Below these, a call to oneDNN costs more than it saves.
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 64, 2**16
 # On AMD's processors PyTorch's default, MKL, stops at AVX2. Up to there it is the faster one.
-PREFERS_ONEDNN = (
+_PREFERS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
+_GRAM_BLOCK = 384  # Smaller ones skip more of the upper triangle, in slower products.
 
 
 def fast_products(model: nn.Module) -> contextlib.AbstractContextManager[object]:
@@ -31,7 +32,7 @@ def fast_products(model: nn.Module) -> contextlib.AbstractContextManager[object]
     16-bit hardware sums like that too, and many CPUs without it take 60 times as long.
     """
     pays = any(
-        p.is_cpu and (p.dtype in HALF_DTYPES or (PREFERS_ONEDNN and p.numel() >= _FEWEST_WEIGHTS))
+        p.is_cpu and (p.dtype in HALF_DTYPES or (_PREFERS_ONEDNN and p.numel() >= _FEWEST_WEIGHTS))
         for p in model.parameters()
     )
     return _FastProducts() if pays else contextlib.nullcontext()
@@ -40,7 +41,7 @@ def fast_products(model: nn.Module) -> contextlib.AbstractContextManager[object]
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """By oneDNN where that is faster."""
     is_large = weight.numel() >= _FEWEST_WEIGHTS and x.shape[:-1].numel() >= _FEWEST_ROWS
-    if is_large and x.is_cpu and x.dtype == torch.float32 and PREFERS_ONEDNN:
+    if is_large and x.is_cpu and x.dtype == torch.float32 and _PREFERS_ONEDNN:
         rows = x.reshape(-1, x.shape[-1]).to_mkldnn()
         result = _aten.mkldnn_linear(rows, weight.contiguous(), bias).to_dense()
         return result.view(*x.shape[:-1], -1)  # type: ignore[no-any-return]
@@ -68,3 +69,39 @@ class _FastProducts(TorchDispatchMode):
 
 def _wide(x: Any) -> Any:
     return x.float() if isinstance(x, Tensor) and x.dtype in HALF_DTYPES else x
+
+
+class Algebra:
+    """That of src/convert/algebra.hpp, on views of the core's memory. Products run on `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._is_in_place = device.type == "cpu" and not _PREFERS_ONEDNN
+
+    def multiply(self, a: Tensor, b: Tensor, result: Tensor, adds: bool) -> None:
+        if self._is_in_place:
+            result.addmm_(a, b, beta=float(adds))
+            return
+        product = linear(a.to(self._device), b.T.to(self._device)).cpu()
+        (result.add_ if adds else result.copy_)(product)
+
+    def add_gram(self, x: Tensor, sums: Tensor) -> None:
+        columns = x.T if self._is_in_place else x.to(self._device).T.contiguous()
+        for start in range(0, len(columns), _GRAM_BLOCK):
+            stop = start + _GRAM_BLOCK
+            self.multiply(columns[start:stop], columns[:stop].T, sums[start:stop, :stop], True)
+
+    def solve(self, a: Tensor, b: Tensor) -> bool:
+        # LAPACK's matrices are column-major, so the transposes need no reordering.
+        upper, failed = torch.linalg.cholesky_ex(a.T, upper=True)
+        half = torch.linalg.solve_triangular(upper, b.T, upper=True, left=False)
+        b.copy_(torch.linalg.solve_triangular(upper.T, half, upper=False, left=False).T)
+        return not failed
+
+    def eigen(self, a: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(a.double())
+        a.copy_(vectors.T)
+        return values.float()  # type: ignore[no-any-return]
+
+    def orthonormalise(self, rows: Tensor) -> None:
+        rows.copy_(torch.linalg.qr(rows.T.double()).Q.T)

@@ -14,10 +14,10 @@ from dyt._core.fit import Curve
 from dyt.common.modes import ignoring_default_device
 from dyt.layer import DyT
 from dyt.model.batches import Batch, Call, check_model, checked, few_examples, sent_to
+from dyt.model.measuring import Reading
 from dyt.model.norms import Norm, find_norms, normalised
 from dyt.model.padding import RealTokens
 from dyt.model.runner import Layer, Runner
-from dyt.model.saturation import Reading
 from dyt.ops.formula import SQUASHES
 from dyt.report.probe_results import ExtremeChannel, NormCurve, Probe, Sample, Saturation, SquashFit
 

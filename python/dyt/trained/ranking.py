@@ -9,11 +9,11 @@ from typing import Any
 from dyt._core.measures import TITLES, distance
 from dyt.common.errors import UserError
 from dyt.common.progress import stage
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.hub.checkpoint import source_named
 from dyt.hub.opening import UserData, calibration_batches, open_model
-from dyt.model.batches import Batch
-from dyt.model.norms import Norm
+from dyt.model.batches import Batch, sent_to
+from dyt.model.norms import Norm, find_norms
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import Quality, Reference
 from dyt.tasks.task import Task
@@ -34,7 +34,9 @@ def rank_norms(
     task = open_model(source_named(model), data, device, copies=_COPIES_IN_MEMORY).task
     dataset = UserData(task, data).dataset
     fitted = calibration_batches(dataset, seed=0)
-    norms = norms_to_replace(task.model, fitted[0], None)
+    norms = norms_to_replace(
+        task.model, find_norms(task.model, sent_to(task.model, fitted[0])), None
+    )
     held_out = Reference(task, dataset.held_out)
     own = Reference(task, dataset.held_out[:1]).compare(task.model)
     measure, wanted_mean = own.measure, wanted or own.comparison.fair_limit

@@ -23,11 +23,11 @@ from trained_models import build, command, error_line, save
 import dyt
 from dyt.bench.models import build as build_for_timing
 from dyt.bench.models import load_config
-from dyt.common import manifest
 from dyt.common.tables import printable
-from dyt.common.workspace import Workspace
+from dyt.common.workspace import Workspace, write_manifest
 from dyt.hub import loaded_model
 from dyt.hub.checkpoint import source_named
+from dyt.trained.pipeline import saving
 from dyt.trained.pipeline.steps import Conversion
 
 
@@ -195,7 +195,7 @@ def test_a_disk_that_is_already_too_full(bert, out, monkeypatch):
 def test_a_write_that_fails_keeps_the_old_output(bert, out):
     out.mkdir()
     (out / "conversion.json").write_text("old")
-    manifest.write(out)
+    write_manifest(out)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk(*_):
@@ -278,3 +278,19 @@ def test_a_killed_run_leaves_no_output_and_resumes(bert, out):
 
 def test_control_characters_in_the_users_text_do_not_reach_the_terminal():
     assert printable("a\x1b[2J\nb é") == r"a\x1b[2J\nb é"
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_nan_on_one_side_fails_the_check_of_the_saved_model(bert, out, monkeypatch, is_lost):
+    def with_nan(model):
+        model.embeddings.word_embeddings.weight.data.fill_(torch.nan)
+        return model
+
+    check, load = saving._check_reload, saving.from_pretrained
+    if is_lost:
+        monkeypatch.setattr(saving, "_check_reload", lambda m, *rest: check(with_nan(m), *rest))
+    else:
+        monkeypatch.setattr(saving, "from_pretrained", lambda folder: with_nan(load(folder)))
+    result = command("convert", bert, "-o", out, "--steps", 0)
+    assert "does not load as it was saved" in error_line(result)
+    assert not out.exists()

@@ -5,9 +5,8 @@ import stat
 
 import pytest
 
-from dyt.common import manifest
 from dyt.common.errors import UserError
-from dyt.common.workspace import Workspace
+from dyt.common.workspace import MANIFEST, Workspace
 
 OLD = {"marker": "old", "stale/weights": "old", "norms/1": "old"}
 NEW = {"marker": "new", "norms/2": "new"}
@@ -21,7 +20,7 @@ def put(folder, files):
 
 
 def held(folder):
-    files = (p for p in folder.rglob("*") if p.is_file() and p.name != manifest.NAME)
+    files = (p for p in folder.rglob("*") if p.is_file() and p.name != MANIFEST)
     return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
@@ -70,7 +69,7 @@ def test_a_changed_file_or_one_in_the_way_stops_the_run(out, name, during_the_ru
 def test_the_users_files_come_back_after_a_kill_while_publishing(out, monkeypatch):
     put(out, MINE)
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "retire", lambda *_: 1 / 0)
+        patch.setattr("dyt.common.workspace._retire", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             publish(out, NEW)
     with workspace(out):

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from dyt.data import decoding, reading
+from dyt.data import reading
 from dyt.data.discovery import DataError, survey
 from dyt.data.media_files import count_clips, read_clip, read_image
+from dyt.data.records import MAX_BYTES
 
 TEXTS = ["A café, on the quay.", 'She said "no"; he left.', "Nothing else happened | at all."]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -106,7 +107,7 @@ def test_unusable_text_is_refused_with_its_cause(tmp_path, name, content, messag
 
 def test_text_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big.txt").open("wb") as file:
-        file.truncate(decoding.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(DataError, match="256 MiB"):
         reading.read(tmp_path / "big.txt", "text", split="train")
 

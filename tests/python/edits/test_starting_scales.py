@@ -7,7 +7,9 @@ from model_zoo import tiny_llama, tokens
 from plain_models import PlainModel
 
 import dyt
+from dyt.edits.record import Record
 from dyt.edits.scaled_tables import add_scales
+from dyt.hub.restoration import Restoration
 from dyt.hub.updating import update_records
 
 IDS = tokens() % 12
@@ -99,3 +101,13 @@ def test_a_stored_embedding_scale_loads_into_a_model_that_has_none():
     fresh.load_state_dict(state)
     stored.embed_tokens.weight.data *= 3
     torch.testing.assert_close(fresh(ids)[0], stored(ids)[0])
+
+
+def test_a_pending_scale_of_positions_follows_the_table_though_that_has_its_own():
+    model = PlainModel()
+    model.initialise(0.05)
+    model.offsets = torch.nn.Parameter(torch.ones(4))
+    pending = {"reader": "", "parameter": "offsets", "start": 0.0}
+    record = Record({"embedding_scales": {"tokens": 7.0}, "parameter_scales": [pending]})
+    Restoration(model, record).finish()
+    assert model.dyt_scale_offsets.scale.item() == pytest.approx(inverse_rms(model.tokens))

@@ -16,9 +16,9 @@ from trained_models import SIZE, build
 
 import dyt
 from dyt.export.int8_export import as_arrays
-from dyt.export.integer.litert import LiteRtFile
-from dyt.export.integer.preparing import Preparation
-from dyt.export.integer.qdq import QdqFile
+from dyt.export.litert import LiteRtFile
+from dyt.export.preparing import Preparation
+from dyt.export.qdq import QdqFile
 from dyt.export.random_inputs import find_inputs
 from dyt.export.writing import Form, write
 

@@ -30,7 +30,7 @@ from task_models import (
 from trained_models import command, converted, error_line
 
 import dyt
-from dyt.tasks.split import split
+from dyt.model.runner import split
 from dyt.trained.fitting.front_end import FrontEnd
 
 pytestmark = pytest.mark.filterwarnings("ignore")

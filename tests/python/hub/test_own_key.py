@@ -9,7 +9,7 @@ from model_zoo import tiny_llama, tokens
 from model_zoo_signal import SIGNAL_MODELS
 
 import dyt
-from dyt.hub.config_keys import holds_record
+from dyt.hub.checkpoint import holds_record
 
 each_value = pytest.mark.parametrize(
     "value", [False, True, None, 0.5, "tanh", [1], {"version": 1, "layers": [0, 1]}], ids=str

@@ -26,7 +26,7 @@ from task_models import (
 from trained_models import command, converted, error_line
 
 import dyt
-from dyt.model.positions import position_limit
+from dyt.model.batches import position_limit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dyt
-from dyt.tasks.split import split
+from dyt.model.runner import split
 from dyt.trained.fitting import calibration
 from dyt.trained.fitting.select_best import Judge
 

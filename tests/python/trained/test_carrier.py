@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dyt
 from dyt.model.norms import find_norms
 from dyt.tasks.choosing import task_for
-from dyt.trained.fitting.algebra import Algebra
+from dyt.trained.fast_products import Algebra
 from dyt.trained.fitting.calibration import Batches, Calibration
 
 FAMILIES = ["gpt2", "llama", "neox", "gemma", "t5", "vit", "dinov2", "torch", "bert", "qwen3"]
@@ -238,3 +238,13 @@ def test_auto_takes_the_curve_where_that_is_closer(caplog):
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=list(options)[-1]):
         dyt.calibrate(Blocks(), batches("gpt2", 1), **options)
+
+
+def test_a_nan_that_only_the_rewritten_model_gives_is_refused():
+    def step(x, y):
+        is_rewritten = not isinstance(model.norm, nn.RMSNorm)
+        return x + y * torch.nan if is_rewritten else x + y
+
+    model = Blocks(step)
+    with pytest.raises(ValueError, match=r"failed their check: .* off by inf"):
+        dyt.calibrate(model, batches("gpt2", 2), method="carrier")

@@ -12,7 +12,7 @@ from trained_models import SIZE
 import dyt
 from dyt.tasks.augmenting import varied
 from dyt.tasks.choosing import task_for
-from dyt.trained.distilling.outliers import penalising
+from dyt.trained.distilling.objective import penalising
 from dyt.trained.fitting.calibration import Batches, Calibration
 
 WIDE = SIZE | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}

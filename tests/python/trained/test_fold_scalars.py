@@ -1,6 +1,7 @@
 """Folding the embedding scale and `gain`."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -99,3 +100,21 @@ def test_a_folded_table_gives_the_same_bits_and_a_new_one_no_scale(dtype):
     assert torch.equal(dyt.fold(model, IDS).table(IDS["ids"]), before)
     model.table = nn.Embedding(3, 4, dtype=dtype)
     assert scalars_in(model) == []
+
+
+class Rows(nn.Module):
+    """A table that is no nn.Embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, 4))
+
+    def forward(self, ids):
+        return self.weight[ids]
+
+
+def test_a_table_of_any_class_keeps_its_scale_if_the_config_ties_it():
+    model = Net(Rows())
+    model.config = types.SimpleNamespace(tie_word_embeddings=True)
+    model.get_input_embeddings = lambda: model.table
+    assert "the config ties" in dyt.plan_fold(model, IDS).scalars[0].reason

@@ -24,10 +24,8 @@ from dyt.tasks.choosing import task_for
 from dyt.tasks.task import Task
 from dyt.trained.distilling.best_weights import BestWeights
 from dyt.trained.distilling.epochs import validation_and_stream
-from dyt.trained.distilling.objective import Loss, Objective, paired_layers
-from dyt.trained.distilling.offset_rows import offset_rows
-from dyt.trained.distilling.optimizer import Optimizer, lookup_tables
-from dyt.trained.distilling.outliers import penalising
+from dyt.trained.distilling.objective import Loss, Objective, paired_layers, penalising
+from dyt.trained.distilling.optimizer import Optimizer, lookup_tables, offset_rows
 
 # The learning rate is this share of the layers' first error, within these bounds: a student that
 # is further off gains from longer steps.

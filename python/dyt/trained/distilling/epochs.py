@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import Tensor
 
 from dyt.model.batches import Batch, checked
-from dyt.tasks.split import split
+from dyt.model.runner import split
 
 _ONE_IN, _MOST_HELD_OUT = 8, 8
 _MAX_REMEMBERED_BYTES = 2**30

@@ -1,4 +1,4 @@
-"""What distillation minimises: the error at every replaced norm, and at the output."""
+"""What distillation minimises: the error at every replaced norm and at the output, and outliers."""
 
 from __future__ import annotations
 
@@ -14,18 +14,22 @@ from torch import Tensor, nn
 from dyt.common.dtypes import HALF_DTYPES, fast_dtype
 from dyt.common.modes import overriding
 from dyt.edits.carried import layouts_in
+from dyt.edits.evened import even_streams_in
 from dyt.layer import DyT
 from dyt.model.batches import Batch, device_of, token_rows
 from dyt.model.runner import Runner
 from dyt.tasks.losses import unexplained_variance
 from dyt.tasks.task import Task
-from dyt.trained.distilling.readouts import Readouts
 from dyt.trained.fast_products import fast_products
 
 Loss = Callable[[Any, Any], Tensor]
 
 _SHORTLIST = 2048
 _LAYER_WEIGHT = 10
+# A token's largest value may be this many times the median token's, at no cost.
+_ALLOWED_PEAK = 2.0
+_PEAK_WEIGHT = 0.02
+_PEAK_TOKENS = 4  # the worst, of each layer's output
 
 
 def paired_layers(student: nn.Module, teacher: nn.Module) -> dict[DyT, nn.Module]:
@@ -45,7 +49,7 @@ def vocabulary_head(model: nn.Module) -> nn.Linear | None:
 
 class Objective:
     def __init__(self, student: nn.Module, task: Task, loss: Loss | None) -> None:
-        teacher, self._readouts = task.model, Readouts(student)
+        teacher, self._readouts = task.model, _Readouts(student)
         self._student, self._loss, self._task = student, loss, task
         # Such a model's DyTs work in another basis than the norms, and need every bit.
         self._is_carried = bool(layouts_in(student))
@@ -147,3 +151,66 @@ def _recording(modules: list[nn.Module]) -> Iterator[dict[nn.Module, list[Tensor
         for module in dict.fromkeys(modules):
             hooks.enter_context(module.register_forward_hook(record))
         yield outputs
+
+
+class _Readouts:
+    """Take the output of a DyT on an evened stream back to its norm's basis, for the loss.
+
+    Each undoes the stream's rotation, and then has a gain and an offset for each channel. Those
+    match the mean and the variance of the norm's output on the first batch, and then stay.
+    """
+
+    def __init__(self, student: nn.Module) -> None:
+        self._inverses: dict[nn.Module, Tensor | None] = {}
+        self._affines: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        for stream in even_streams_in(student):
+            inverse = None
+            if stream.rotation:
+                weight = stream.rotation.weight.detach()
+                inverse = torch.linalg.pinv(weight.cpu().float(), rtol=1e-5).to(weight.device)
+            # The last DyT's output is in the original's basis already.
+            self._inverses |= dict.fromkeys(stream.layers[:-1], inverse)
+
+    def as_original(
+        self, layer: nn.Module, y: Tensor, wanted: Tensor, real: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if layer not in self._inverses:
+            return y
+        if (inverse := self._inverses[layer]) is not None:
+            y = nn.functional.linear(y.to(dtype), inverse.to(dtype))
+        if layer not in self._affines:
+            kept = slice(None) if real is None else real.flatten().to(y.device)
+            rows = (x.detach().to(y.device, torch.float32).flatten(0, -2) for x in (y, wanted))
+            ours, theirs = (x[kept] for x in rows)
+            (our_size, our_mean), (size, mean) = (
+                torch.std_mean(x, dim=0, correction=0) for x in (ours, theirs)
+            )
+            sign = ((ours - our_mean) * theirs).sum(dim=0).sign()
+            gain = (sign * size / our_size).nan_to_num(0, 0, 0)
+            self._affines[layer] = gain, mean - gain * our_mean
+        gain, offset = self._affines[layer]
+        return torch.addcmul(offset, y, gain)
+
+
+@contextlib.contextmanager
+def penalising(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
+    """Yields a penalty on the peaks in the outputs of the linear layers that have run inside it.
+
+    A few huge activations would leave all the others a code or two of int8.
+    """
+    terms = [torch.zeros(())]
+
+    def add(_: nn.Module, __: Any, output: Tensor) -> None:
+        rows = output.reshape(-1, output.shape[-1])
+        if len(rows) > 2 * _PEAK_TOKENS:
+            with torch.no_grad():
+                peaks = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1)).float()
+                allowed = _ALLOWED_PEAK * peaks.median() + 1e-12
+            worst = rows[peaks.topk(_PEAK_TOKENS).indices].float().abs()
+            terms.append((worst / allowed).clamp(min=1).log().square().sum(dim=1).mean())
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_hook(add))
+        yield lambda: _PEAK_WEIGHT * sum(terms[1:], terms[0])

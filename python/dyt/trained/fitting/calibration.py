@@ -34,9 +34,8 @@ from dyt.model.snapshot import Snapshot
 from dyt.ops.checks import checked_squash
 from dyt.tasks.choosing import task_for
 from dyt.tasks.task import Task
-from dyt.trained.fitting.batch_sample import all_of, draw
 from dyt.trained.fitting.coverage import check_unreached, reached_norms
-from dyt.trained.fitting.fit_batches import MAX_BATCHES
+from dyt.trained.fitting.fit_batches import MAX_BATCHES, all_of, draw
 from dyt.trained.fitting.front_end import FrontEnd, Memory
 from dyt.trained.fitting.select_best import (
     MOST_HELD_OUT,
@@ -346,10 +345,12 @@ class FitPreview(NamedTuple):
     examples: int  # the most that it holds, if they are as large as the one that was traced
 
 
-def preview_fit(model: nn.Module, batch: Batch, keep: Selection, method: str) -> FitPreview:
+def preview_fit(
+    model: nn.Module, batch: Batch, norms: list[Norm], replaced: list[Norm], method: str
+) -> FitPreview:
     """What a trace shows of `method`. Raises ValueError if it is "carrier" and does not apply."""
-    norms, kept = reached_norms(model, batch, [], [], keep)
-    front_end, carries = FrontEnd(model, batch, norms.values(), kept), method != "curve"
+    kept = [norm for norm in norms if norm.can_be_fitted and norm not in replaced]
+    front_end, carries = FrontEnd(model, batch, replaced, kept), method != "curve"
     try:
         if carries:
             _check_carrier(front_end, method)

@@ -18,12 +18,8 @@ _LIBRARIES = ("transformers", "timm", "diffusers")
 _log = logging.getLogger("dyt")
 
 
-def norms_to_replace(model: nn.Module, batch: Batch, keep: Selection) -> list[Norm]:
+def norms_to_replace(model: nn.Module, norms: list[Norm], keep: Selection) -> list[Norm]:
     """Every LayerNorm and RMSNorm for which a DyT can stand, less those that `keep` names."""
-    return _chosen(model, find_norms(model, sent_to(model, batch)), keep)
-
-
-def _chosen(model: nn.Module, norms: list[Norm], keep: Selection) -> list[Norm]:
     kept = select("keep", keep, norms, model)
     chosen = [n for n in norms if n.can_be_fitted and n not in kept]
     if not chosen:
@@ -62,7 +58,7 @@ def reached_norms(
         return bool(reached)
 
     def is_missing() -> bool:
-        chosen = _chosen(model, list(norms.values()), keep) if unseen else []
+        chosen = norms_to_replace(model, list(norms.values()), keep) if unseen else []
         return any(norm.module in unseen and not _may_be_unreached(model, norm) for norm in chosen)
 
     for batch in used:
@@ -74,7 +70,7 @@ def reached_norms(
                 used.append(batch)
                 if not is_missing():
                     break
-    chosen = {norm.module: norm for norm in _chosen(model, list(norms.values()), keep)}
+    chosen = {norm.module: norm for norm in norms_to_replace(model, list(norms.values()), keep)}
     return chosen, [n for n in norms.values() if n.can_be_fitted and n.module not in chosen]
 
 

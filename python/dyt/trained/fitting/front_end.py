@@ -24,8 +24,7 @@ from dyt.model.outputs import rms_change
 from dyt.model.recorder import Recorder, Slot, record
 from dyt.model.runner import Runner, inspecting
 from dyt.model.snapshot import Snapshot
-from dyt.trained.fast_products import fast_products
-from dyt.trained.fitting.algebra import Algebra
+from dyt.trained.fast_products import Algebra, fast_products
 from dyt.trained.fitting.applying import bias_of, install, new_layer
 from dyt.trained.fitting.fit_batches import MAX_BATCHES, Data, with_more_text, within_memory
 from dyt.trained.fitting.importance import sensitivities

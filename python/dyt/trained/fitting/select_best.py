@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from dyt.layer import DyT
 from dyt.model.batches import Batch, few_examples
 from dyt.model.dummy_inputs import argument_names
-from dyt.model.runner import Runner, inspecting, tapping
+from dyt.model.runner import Runner, inspecting, split, tapping
 from dyt.model.variations import variations
 from dyt.tasks.encoding import Encoded
 from dyt.tasks.quality import OtherShape, Reference
-from dyt.tasks.split import split
 from dyt.tasks.task import Task
 from dyt.trained.precision import running_in
 

@@ -14,8 +14,7 @@ from dyt.common.errors import trying_quietly
 from dyt.layer import DyT
 from dyt.model.checking import Trial, trials_for
 from dyt.model.dummy_inputs import for_model, is_library_model
-from dyt.model.findings import Findings
-from dyt.model.readers import follow
+from dyt.model.readers import Findings, follow
 from dyt.model.tracing import explaining_failure
 
 

@@ -23,8 +23,8 @@ from dyt.layer import DyT
 from dyt.model.batches import Example, keyword_inputs
 from dyt.model.checking import Trial
 from dyt.model.dummy_inputs import comes_from
-from dyt.model.findings import Findings
 from dyt.model.norms import NOT_RUN
+from dyt.model.readers import Findings
 from dyt.model.regions import is_ordinary
 from dyt.model.weight_readers import weight_reader
 from dyt.trained.folding.finding_readers import observe

@@ -14,7 +14,7 @@ from dyt.edits.fold_guards import mark_folded
 from dyt.edits.scaled_tables import declared_input, remove_scale
 from dyt.layer import DyT
 from dyt.model.checking import Trial
-from dyt.model.findings import Findings
+from dyt.model.readers import Findings
 from dyt.model.regions import ParameterMap, is_ordinary
 from dyt.model.weight_readers import weight_reader
 

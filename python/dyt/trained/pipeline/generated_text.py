@@ -13,8 +13,8 @@ from dyt.common.workspace import SAMPLES, Workspace
 from dyt.model.batches import Batch
 from dyt.tasks.dataset import epochs
 from dyt.tasks.language import LanguageModelling
-from dyt.tasks.running_text import WINDOWS
 from dyt.tasks.sampling import LENGTH, Writer, sample_text
+from dyt.tasks.texts import WINDOWS
 from dyt.trained.pipeline.checkpoints import load_tensors, save_tensors
 
 _ROUND = 48 * LENGTH  # tokens that are written at once

@@ -11,7 +11,7 @@ from typing import Any
 from dyt.common.files import write_json
 from dyt.common.progress import stage
 from dyt.common.workspace import Workspace
-from dyt.data.data_options import DataOptions
+from dyt.data.example import DataOptions
 from dyt.hub.checkpoint import source_named
 from dyt.report.probe_results import Probe
 from dyt.trained.probing import probe

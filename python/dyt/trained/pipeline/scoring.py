@@ -10,8 +10,7 @@ import torch
 
 from dyt.common.errors import UserError
 from dyt.common.progress import say, stage
-from dyt.data.data_options import DataOptions
-from dyt.data.example import Example
+from dyt.data.example import DataOptions, Example
 from dyt.hub import loaded_model
 from dyt.hub.checkpoint import Checkpoint
 from dyt.hub.opening import UserData
@@ -21,7 +20,7 @@ from dyt.tasks.encoding import Encoded
 from dyt.tasks.evaluation import Evaluation, Scoring
 from dyt.tasks.task import Task
 from dyt.tasks.verdict import Verdict, judge
-from dyt.trained.pipeline.request import DTYPES
+from dyt.trained.pipeline.pretrained import DTYPES
 from dyt.trained.precision import running_in
 
 _COPIES_IN_MEMORY = 2.4

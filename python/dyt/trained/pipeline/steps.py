@@ -40,7 +40,7 @@ from dyt.trained.pipeline import fit_support, saving
 from dyt.trained.pipeline.checkpoints import Checkpoints, deferred_interrupt
 from dyt.trained.pipeline.generated_text import GeneratedText
 from dyt.trained.pipeline.layer_times import time_both
-from dyt.trained.pipeline.request import Request
+from dyt.trained.pipeline.pretrained import Request
 from dyt.trained.precision import running_in
 
 # A stream of batches is seeded by --seed times this, plus the steps made so far.
@@ -104,10 +104,13 @@ class Conversion:
         self._held_out = Reference(self.task, self.dataset.held_out)
         self._batches = calibration_batches(self.dataset, self._seed)
         self._example = fit_support.small_example(self._batches[0])
-        self._norms = norms_to_replace(self.original, self._example, request.keep)
+        self._all_norms = find_norms(self.original, sent_to(self.original, self._example))
+        self._norms = norms_to_replace(self.original, self._all_norms, request.keep)
         wants_curves = self._earlier or self._is_int8 or request.method == "curve"
         method = "curve" if wants_curves else request.method
-        self._preview = preview_fit(self.original, self._example, request.keep, method)
+        self._preview = preview_fit(
+            self.original, self._example, self._all_norms, self._norms, method
+        )
         self.quality: dict[str, Quality] = {}
         self.history: list[dict[str, Any]] = []
         self.samples: list[Sample] = []
@@ -307,8 +310,7 @@ class Conversion:
         request = self._request
         ours, theirs = map(saving.checkpoint_bytes, (student, self.original))
         layers = {n: m for n, m in student.named_modules() if isinstance(m, DyT)}
-        norms = find_norms(self.original, sent_to(self.original, self._example))
-        asked = select("keep", request.keep, norms, self.original)
+        asked = select("keep", request.keep, self._all_norms, self.original)
         reasons = self._earlier.record.get("kept", {}) if self._earlier else {}
         reasons |= {norm.name: "you asked to keep it" for norm in asked}
         return {
@@ -331,7 +333,7 @@ class Conversion:
             "replaced": {name: {"alpha": m.alpha.mean().item()} for name, m in layers.items()},
             "kept": {
                 norm.name: reasons.get(norm.name) or norm.skip_reason or "it was not converted"
-                for norm in norms
+                for norm in self._all_norms
                 if layers.keys().isdisjoint(norm.names)
             },
             "quality": {name: quality.as_json() for name, quality in self.quality.items()},

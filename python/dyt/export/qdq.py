@@ -16,7 +16,7 @@ from dyt.export import opsets
 from dyt.export.comparison import open_session, ports_of
 from dyt.export.drafts import weights_of
 from dyt.export.editing import CoreGraph, editing
-from dyt.export.integer.preparing import Preparation
+from dyt.export.preparing import Preparation
 from dyt.export.torch_export import save
 
 _OPSET_FOR_16_BITS = 21

@@ -1,4 +1,4 @@
-"""Has ai-edge-quantizer round a prepared graph, as a .tflite file, and runs that in LiteRT."""
+"""Writes a prepared graph as a .tflite file, has ai-edge-quantizer round it, and runs it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
 import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
@@ -15,12 +16,18 @@ from ai_edge_quantizer import Quantizer, calibrator, qtyping, recipe, recipe_man
 from ai_edge_quantizer.utils import qsv_utils
 
 from dyt._core import export as core
+from dyt.export.drafts import PRODUCER
 from dyt.export.editing import CoreGraph
-from dyt.export.integer.flatbuffer import SIGNATURE, serialised
-from dyt.export.integer.preparing import Preparation
+from dyt.export.preparing import Preparation
 
 _PRECISIONS = {"FLOAT32": "float32", "INT16": "16 bits", "INT32": "int32", "BOOL": "int32"}
 _LARGEST_BYTES = 2_000_000_000  # of a flatbuffer
+_SIGNATURE = "serving_default"
+# The name of an operator's options, where it is not that of the operator.
+_OPTIONS = {
+    **dict.fromkeys(("MEAN", "SUM"), "Reducer"),
+    **{"BATCH_MATMUL": "BatchMatMul", "CONV_2D": "Conv2D"},
+}
 
 
 class LiteRtFile:
@@ -34,7 +41,7 @@ class LiteRtFile:
             )
         graph = CoreGraph(model)
         self._translated = core.LiteRtModel(graph, preparation.result)
-        self._open(content := serialised(self._translated))
+        self._open(content := _serialised(self._translated))
         quantiser = Quantizer(content, recipe.static_wi8_ai8())
         if names := [re.escape(x.name) for x in self._translated.tensors if x.is_wide]:
             everything = qtyping.TFLOperationName.ALL_SUPPORTED
@@ -53,7 +60,7 @@ class LiteRtFile:
 
     def _open(self, content: bytes) -> None:
         self._interpreter = Interpreter(model_content=content, num_threads=torch.get_num_threads())
-        self._runner = self._interpreter.get_signature_runner(SIGNATURE)
+        self._runner = self._interpreter.get_signature_runner(_SIGNATURE)
 
     def _fed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         fed = {}
@@ -80,7 +87,7 @@ class LiteRtFile:
         observer = calibrator.Calibrator(
             content, torch.get_num_threads(), qsv_update_func=qsv_utils.min_max_update
         )
-        observer.calibrate({SIGNATURE: list(map(self._fed, preparation.batches))}, manager)
+        observer.calibrate({_SIGNATURE: list(map(self._fed, preparation.batches))}, manager)
         ranges: dict[str, Any] = observer.get_model_qsvs()
         for tensor in self._translated.tensors:
             if tensor.source in ranges:
@@ -109,3 +116,39 @@ def _described(port: dict[str, Any]) -> dict[str, Any]:
     step, zero = port["quantization"]
     described = {"dtype": np.dtype(port["dtype"]).name, "shape": port["shape"].tolist()}
     return described | ({"scale": float(step), "zero_point": int(zero)} if step else {})
+
+
+def _serialised(model: core.LiteRtModel) -> bytes:
+    names = list(dict.fromkeys(operator.name for operator in model.operators))
+    graph = schema.SubGraphT(tensors=[], name="main")
+    graph.operators = [_operator(each, names.index(each.name)) for each in model.operators]
+    file = schema.ModelT(3, list(map(_code, names)), [graph], PRODUCER, [schema.BufferT()])
+    for tensor in model.tensors:
+        dtype = getattr(schema.TensorType, tensor.dtype.upper())
+        graph.tensors.append(schema.TensorT(tensor.shape, dtype, name=tensor.name, hasRank=True))
+        if tensor.values is not None:
+            graph.tensors[-1].buffer = len(file.buffers)
+            values = np.ascontiguousarray(tensor.values, tensor.dtype)
+            file.buffers.append(schema.BufferT(values.ravel().view(np.uint8)))
+    sides = model.inputs, model.outputs
+    graph.inputs, graph.outputs = ([tensor for _, tensor in side] for side in sides)
+    ports = ([schema.TensorMapT(*port) for port in side] for side in sides)
+    file.signatureDefs = [schema.SignatureDefT(*ports, signatureKey=_SIGNATURE)]
+    builder = flatbuffers.Builder(0)
+    builder.Finish(file.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def _code(name: str) -> Any:
+    code = getattr(schema.BuiltinOperator, name)
+    oldest = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return schema.OperatorCodeT(oldest, builtinCode=code)
+
+
+def _operator(given: core.Operator, code: int) -> Any:
+    operator = schema.OperatorT(code, given.inputs, [given.output])
+    kind = f"{_OPTIONS.get(given.name, given.name.title().replace('_', ''))}Options"
+    if hasattr(schema.BuiltinOptions, kind) and given.name != "RESHAPE":
+        operator.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
+        operator.builtinOptions = getattr(schema, f"{kind}T")(**given.options)
+    return operator
