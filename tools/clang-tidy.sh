@@ -52,8 +52,8 @@ calls() {
   python -c 'import json, sys; print(*{e["file"] for e in json.load(sys.stdin)}, sep="\n")' \
     <$build/compile_commands.json | grep -v nanobind | sort -r | while read -r file; do
     depth=${shallow[*]}
-    # The deep search is for the library itself. Elsewhere it spends its time in others' headers.
-    [[ $file =~ /(tests|benchmarks|bindings)/ ]] || depth=
+    # The deep search is for the numerical code. Elsewhere it spends its time in others' headers.
+    [[ $file =~ /(tests|benchmarks|bindings|dyt_export.dir)/ ]] || depth=
     echo "'$file' $depth" -p $build
   done
   for file in examples/{cpp,onnx}/*.cpp; do echo "$file" "${shallow[*]}" -- -std=c++20 "$warnings"; done

@@ -1,5 +1,6 @@
 """The `dyt` command, which needs the extra `cli`."""
 
+import gc
 import os
 import sys
 
@@ -13,6 +14,8 @@ def main() -> None:
     # The benchmark times the layers as a user's own program would run them.
     if sys.argv[1:2] != ["bench"]:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Importing torch and transformers sets off full collections, which find nothing to free.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     try:
         from dyt.cli import app
     except ModuleNotFoundError as error:

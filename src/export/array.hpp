@@ -117,9 +117,9 @@ class Array {
     return {owner, owner->data()};
   }
 
-  [[nodiscard]] Array viewed(Shape shape, Shape strides) const {
+  [[nodiscard]] Array viewed(Shape shape, const Shape& strides) const {
     Array view(std::move(shape), values_);
-    view.strides_ = std::move(strides);
+    view.strides_ = strides;
     return view;
   }
 

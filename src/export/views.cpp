@@ -10,7 +10,7 @@ struct Run {
   Index step;
   Index count;
 
-  auto operator<=>(const Run&) const = default;
+  bool operator==(const Run&) const = default;
 };
 
 // The places as nested runs of even steps, from the outermost.
@@ -86,7 +86,7 @@ std::optional<Route> route_to(const Places& places, Index source_size) {
   if (!runs || places.size() == 0) return std::nullopt;
   std::vector<Run> grid = *runs;
   if (std::ranges::count(grid, 1, &Run::step) == 0) grid.push_back({1, 1});
-  std::ranges::sort(grid, std::greater());
+  std::ranges::sort(grid, std::greater(), [](Run run) { return std::pair(run.step, run.count); });
   Route route;
   Index span = source_size;
   for (const auto [step, count] : grid) {
