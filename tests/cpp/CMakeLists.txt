@@ -24,11 +24,13 @@ function(dyt_add_gtest name)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ../cuda/*_test.cpp)
+set(parts dyt_converter dyt_measures)
 if(DYT_SANITIZE STREQUAL thread)
   set(sources threads_test.cpp)
+  set(parts "")
 endif()
 dyt_add_gtest(core_test ${sources})
-target_link_libraries(core_test PRIVATE dyt::dyt dyt_converter dyt_measures)
+target_link_libraries(core_test PRIVATE dyt::dyt ${parts})
 
 # These parts run no kernel and start no thread.
 file(GLOB sources CONFIGURE_DEPENDS parts/*_test.cpp)
